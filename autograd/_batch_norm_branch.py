@@ -44,7 +44,7 @@ def norm_of(module: Any) -> Norm:
 
 def check_branch(operator: str, name: str, x: Tensor, norm: Norm) -> None:
     """`name` is the argument that x came as."""
-    dtype, device = x.dtype, x.device
+    dtype, device = check_tensor(operator, name, x).dtype, x.device
     check_dtype(operator, name, dtype)
     if x.dim() < 2:
         if x.numel() == 0:
@@ -89,14 +89,17 @@ def _check_statistics(operator: str, norm: Norm) -> None:
             )
         if mean is not variance:
             raise ValueError(f"{operator}: give both running_mean and running_var, or neither")
-    elif (mean.requires_grad or variance.requires_grad) and torch.is_grad_enabled():
+    elif norm.training and (mean.stride(0) == 0 or variance.stride(0) == 0):
+        check_writable(operator, "running_mean", mean)
+        check_writable(operator, "running_var", variance)
+
+
+def check_constant_statistics(operator: str, *norms: Norm) -> None:
+    if any(t is not None and t.requires_grad for norm in norms for t in norm[2:4]):
         raise RuntimeError(
             f"{operator} is not differentiable with respect to running_mean or running_var, "
             "but one of them requires grad"
         )
-    elif norm.training and (mean.stride(0) == 0 or variance.stride(0) == 0):
-        check_writable(operator, "running_mean", mean)
-        check_writable(operator, "running_var", variance)
 
 
 def plain_forward(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:

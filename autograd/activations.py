@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_ops._runtime.backend import uses_kernels
+from triton_ops._runtime.backend import (
+    PYTORCH,
+    uses_kernels,
+)
 from triton_ops._runtime.checks import check_tensor
 from triton_ops.autograd.arguments import NUMBER, refuse_bool
 from triton_ops.autograd.elementwise import ElementwiseFunction
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.support import first_order, into
 from triton_ops.formulas import activations as formulas
 from triton_ops.kernels.pointwise.elementwise import Elementwise
@@ -117,21 +121,21 @@ def _gelu_form(input: Tensor, approximate: str) -> str:
     return "16-bit" if narrow and approximate == "none" else approximate
 
 
-class Gelu(torch.autograd.Function):
+class Gelu(KernelFunction):
     """`Gelu.apply(input, approximate="none")`; see `triton_ops.gelu`."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, approximate: str = "none") -> Tensor:
-        ctx.form, ctx.kernels = _gelu_form(input, approximate), uses_kernels(input.device)
+        ctx.form, ctx.path = _gelu_form(input, approximate), int(uses_kernels(input.device))
         ctx.save_for_backward(input)
-        return _GELUS[ctx.form].forward((input,), (), ctx.kernels)
+        return _GELUS[ctx.form].forward((input,), (), ctx.path)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        operator, kernels, targets = _GELUS[ctx.form], ctx.kernels, ((g.shape, g.dtype),)
+        operator, path, targets = _GELUS[ctx.form], ctx.path, ((g.shape, g.dtype),)
         (dx,) = first_order(
-            lambda *inputs: operator.backward(inputs, targets, (), kernels),
-            lambda *inputs: operator.composed_backward(inputs, targets, ()),
+            lambda *inputs: operator.backward(inputs, targets, (), path),
+            lambda *inputs: operator.backward(inputs, targets, (), PYTORCH),
             g,
             *ctx.saved_tensors,
         )

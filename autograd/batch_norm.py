@@ -9,19 +9,23 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from triton_ops._runtime.backend import fall_back, uses_kernels
+from triton_ops._runtime.backend import (
+    KERNELS,
+    choose_path,
+)
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import FLOATS, compute_dtype
-from triton_ops._runtime.library import transforming
+from triton_ops._runtime.torch_compat import BatchNormBase
 from triton_ops.autograd._batch_norm_branch import (
     Composed,
     Norm,
     check_branch,
+    check_constant_statistics,
     norm_of,
     plain_forward,
 )
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.support import distinct, first_order
 from triton_ops.formulas.activations import ACTIVATIONS, activation_named
 from triton_ops.formulas.on_torch import on_torch
@@ -56,13 +60,12 @@ def batch_norm(
     if momentum is None:
         raise TypeError("batch_norm: momentum must be a number, but got None")
     norm = Norm(weight, bias, running_mean, running_var, None, bool(training), momentum, eps)
-    check_branch("batch_norm", "input", check_tensor("batch_norm", "input", input), norm)
-    return _run(input, norm)
+    return _run("batch_norm", input, norm)
 
 
 def module_forward(self: Any, input: Tensor) -> Tensor:
     """The `forward` of the batch norms in `triton_ops.nn`."""
-    return _run(input, _checked_norm("batch_norm", "input", input, self))
+    return _run("batch_norm", input, _norm_for("batch_norm", "input", input, self))
 
 
 def is_plain_batch_norm(module: object) -> bool:
@@ -70,7 +73,7 @@ def is_plain_batch_norm(module: object) -> bool:
     if not isinstance(module, _MODULES):
         return False
     forward = type(module).forward
-    return forward is _BatchNorm.forward or forward is module_forward
+    return forward is BatchNormBase.forward or forward is module_forward
 
 
 def batch_norm_act(
@@ -99,32 +102,37 @@ def batch_norm_act(
                 f"{operator}: {name} must be a BatchNorm1d, BatchNorm2d or BatchNorm3d with no "
                 f"forward of its own, but got {type(module).__name__}"
             )
-    norm, residual_norm = _checked_norm(operator, "x", x, bn), None
+    norm, residual_norm = _norm_for(operator, "x", x, bn), None
     if residual is not None:
-        residual = _checked_residual(operator, x, residual, broadcast=residual_bn is None)
+        if not isinstance(residual, Tensor) or residual.is_nested or residual.shape != x.shape:
+            _check(operator, x, norm, residual, None)
+            residual = _broadcast_residual(operator, x, residual, allowed=residual_bn is None)
         if residual_bn is not None:
-            residual_norm = _checked_norm(operator, "residual", residual, residual_bn)
+            residual_norm = _norm_for(operator, "residual", residual, residual_bn)
     elif residual_bn is not None:
         raise ValueError(f"{operator}: residual_bn was given without a residual")
-    return _run(x, norm, activation, residual, residual_norm, outputs)
+    return _run(operator, x, norm, activation, residual, residual_norm, outputs)
 
 
-def _checked_norm(operator: str, name: str, x: Tensor, module: Any) -> Norm:
+def _norm_for(operator: str, name: str, x: Tensor, module: Any) -> Norm:
     module._check_input_dim(check_tensor(operator, name, x))
-    norm = norm_of(module)
-    check_branch(operator, name, x, norm)
-    return norm
+    return norm_of(module)
 
 
-def _checked_residual(operator: str, x: Tensor, residual: Tensor, *, broadcast: bool) -> Tensor:
-    check_dtype(operator, "residual", check_tensor(operator, "residual", residual).dtype)
-    common_device(operator, {"x": x.device, "residual": residual.device})
-    if residual.shape == x.shape:
-        return residual
+def _check(operator: str, x: Tensor, norm: Norm, residual: Any, residual_norm: Norm | None) -> None:
+    check_branch(operator, "input" if operator == "batch_norm" else "x", x, norm)
+    if residual is not None:
+        check_dtype(operator, "residual", check_tensor(operator, "residual", residual).dtype)
+        common_device(operator, {"x": x.device, "residual": residual.device})
+    if residual_norm is not None:
+        check_branch(operator, "residual", residual, residual_norm)
+
+
+def _broadcast_residual(operator: str, x: Tensor, residual: Tensor, *, allowed: bool) -> Tensor:
     pairs = zip(reversed(residual.shape), reversed(x.shape), strict=False)
-    if not broadcast or residual.dim() > x.dim() or any(n not in (1, size) for n, size in pairs):
+    if not allowed or residual.dim() > x.dim() or any(n not in (1, size) for n, size in pairs):
         raise RuntimeError(
-            f"{operator}: residual must {'broadcast to' if broadcast else 'have'} the shape of x, "
+            f"{operator}: residual must {'broadcast to' if allowed else 'have'} the shape of x, "
             f"{tuple(x.shape)}, but has shape {tuple(residual.shape)}"
         )
     # A 0-d tensor has no say in the result's dtype.
@@ -138,6 +146,7 @@ def _result_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
 
 
 def _run(
+    operator: str,
     x: Tensor,
     norm: Norm,
     activation: str | None = None,
@@ -145,15 +154,16 @@ def _run(
     residual_norm: Norm | None = None,
     outputs: int = 1,
 ) -> Any:
-    kernels = uses_kernels(x.device) and x.numel() > 0
-    if kernels and not torch.compiler.is_compiling() and transforming():
-        fall_back("batch norm under torch.func or forward-mode AD")
-        kernels = False
-    if kernels:
+    if choose_path(operator, x, dtypes=None) == KERNELS and not (
+        isinstance(x, Tensor) and 0 in x.shape
+    ):
         second = () if residual_norm is None else residual_norm
-        options = (activation, outputs, torch.is_grad_enabled())
+        options = (operator, activation, outputs, torch.is_grad_enabled())
         return _Kernels.apply(*options, *distinct(x, *norm, residual, *second))
 
+    _check(operator, x, norm, residual, residual_norm)
+    if torch.is_grad_enabled():
+        check_constant_statistics(operator, norm, residual_norm or norm)
     dtype = _result_dtype(x, residual)
     # Only ReLU gives the same from a rounded input.
     exact = residual is None and activation in (None, "relu")
@@ -173,23 +183,32 @@ class _Call(NamedTuple):
     activation: str | None
     channels_last: bool
     training: tuple[bool, bool]
-    eps: tuple[float, float]
     # Of x, its weight and bias, then the residual, its weight and bias, as places in `FLOATS`.
     dtypes: list[int]
 
 
 # Where those six lie among the arguments of `_Kernels`.
-_DIFFERENTIABLE = (3, 4, 5, 12, 13, 14)
+_DIFFERENTIABLE = (4, 5, 6, 13, 14, 15)
+_RESIDUAL = _DIFFERENTIABLE[3]
 
 
-class _Kernels(torch.autograd.Function):
+class _Kernels(KernelFunction):
     """Takes x and the fields of its `Norm`, then the residual and, if it has one, of its own."""
 
     @staticmethod
     def forward(
-        ctx: Any, activation: str | None, outputs: int, recording: bool, x: Tensor, *rest: Any
+        ctx: Any,
+        operator: str,
+        activation: str | None,
+        outputs: int,
+        recording: bool,
+        x: Tensor,
+        *rest: Any,
     ) -> Any:
         norm, residual, second = Norm(*rest[:8]), rest[8], Norm(*rest[9:])
+        _check(operator, x, norm, residual, second if rest[9:] else None)
+        if recording:
+            check_constant_statistics(operator, norm, second)
         dtype, channels_last = _result_dtype(x, residual), is_channels_last(x)
         compute = compute_dtype(dtype)
         ready = readable(x, channels_last)
@@ -205,11 +224,11 @@ class _Kernels(torch.autograd.Function):
             ready, dtype, channels_last, save_bits, table, addend, second_table, activation
         )
         sources = [x, norm.weight, norm.bias, residual, second.weight, second.bias]
+        ctx.eps = norm.eps, second.eps
         ctx.call = _Call(
             activation,
             channels_last,
             (norm.training, second.training),
-            (norm.eps, second.eps),
             [-1 if t is None else FLOATS.index(t.dtype) for t in sources],
         )
         if plain_residual and (activation is None or save_bits):
@@ -230,14 +249,14 @@ class _Kernels(torch.autograd.Function):
             return tuple(found)
         places = [i for i in _DIFFERENTIABLE if i < len(needed) and needed[i]]
         saved = ctx.saved_tensors
-        if call.activation is None and other_g is None and saved[2] is None and 12 in places:
-            found[12] = g  # A plain sum hands its gradient on.
-            places.remove(12)
+        if call.activation is None and other_g is None and saved[2] is None and _RESIDUAL in places:
+            found[_RESIDUAL] = g  # A plain sum hands its gradient on.
+            places.remove(_RESIDUAL)
         pairs = zip(_DIFFERENTIABLE, call.dtypes, strict=True)
         wanted = [code if i in places else -1 for i, code in pairs]
         if places:
             fused = functools.partial(_fused_gradients, call, wanted)
-            composed = functools.partial(_composed_gradients, call, wanted)
+            composed = functools.partial(_composed_gradients, call, ctx.eps, wanted)
             results = first_order(fused, composed, g, other_g, *saved)
             for i, gradient in zip(places, results, strict=True):
                 found[i] = gradient
@@ -250,11 +269,13 @@ def _fused_gradients(call: _Call, wanted: list[int], *tensors: Any) -> Sequence[
     return gradients(wanted, call.channels_last, *inputs, list(call.training), call.activation)
 
 
-def _composed_gradients(call: _Call, wanted: list[int], *tensors: Any) -> Sequence[Tensor]:
+def _composed_gradients(
+    call: _Call, eps: Sequence[float], wanted: list[int], *tensors: Any
+) -> Sequence[Tensor]:
     g, other_g, bits, table, second_table, x, weight, bias, residual, r_weight, r_bias = tensors
-    main, second = Composed(x, weight, bias, table, call.training[0], call.eps[0]), None
+    main, second = Composed(x, weight, bias, table, call.training[0], eps[0]), None
     if second_table is not None:
-        second = Composed(residual, r_weight, r_bias, second_table, call.training[1], call.eps[1])
+        second = Composed(residual, r_weight, r_bias, second_table, call.training[1], eps[1])
     d = g.to(table.dtype) if other_g is None else g.to(table.dtype) + other_g
     if bits is not None:
         d = torch.where(unpacked(bits, x.shape, call.channels_last), d, 0.0)

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import uses_kernels
+from triton_ops._runtime.backend import (
+    PYTORCH,
+    uses_kernels,
+)
 from triton_ops._runtime.checks import check_tensor
-from triton_ops._runtime.library import transforming
+from triton_ops._runtime.torch_compat import transforming
 from triton_ops.autograd.arguments import check_along, checked_dim
 from triton_ops.autograd.elementwise import ElementwiseFunction
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.support import distinct, first_order, spread
 from triton_ops.formulas.activations import ACTIVATIONS, COARSE_GELU, Activation, activation_named
 from triton_ops.formulas.bias import with_bias
@@ -66,7 +70,7 @@ def _padded(bias: Tensor, trailing: int) -> Tensor:
     return bias.view(bias.shape[0], *[1] * trailing) if trailing else bias
 
 
-class BiasAdd(torch.autograd.Function):
+class BiasAdd(KernelFunction):
     """`BiasAdd.apply(x, bias, dim=-1, activation=None)`; see `triton_ops.bias_add`."""
 
     @staticmethod
@@ -74,16 +78,16 @@ class BiasAdd(torch.autograd.Function):
         ctx: Any, x: Tensor, bias: Tensor, dim: int = -1, activation: str | None = None
     ) -> Tensor:
         ctx.trailing = _trailing_axes(x, bias, dim, activation)
-        ctx.form, ctx.kernels = _form(x, bias, activation), uses_kernels(x.device)
+        ctx.form, ctx.path = _form(x, bias, activation), int(uses_kernels(x.device))
         operator, padded = _OPERATORS[ctx.form], _padded(bias, ctx.trailing)
-        out = operator.forward((x, padded), (), ctx.kernels)
+        out = operator.forward((x, padded), (), ctx.path)
         ctx.save_for_backward(*[(x, bias, out)[i] for i in operator.reads])
         ctx.targets = (x.shape, x.dtype), (padded.shape, bias.dtype)
         return out
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        operator, kernels = _OPERATORS[ctx.form], ctx.kernels
+        operator, path = _OPERATORS[ctx.form], ctx.path
         wants_dx, wants_dbias, *rest = ctx.needs_input_grad
         dx_is_g = ctx.form is None and ctx.targets[0][1] == g.dtype
         wanted = (wants_dx and not dx_is_g, wants_dbias)
@@ -92,8 +96,8 @@ class BiasAdd(torch.autograd.Function):
             targets = (ctx.targets[0] if wanted[0] else None, ctx.targets[1] if wanted[1] else None)
             saved = zip(operator.reads, ctx.saved_tensors, strict=True)
             found = first_order(
-                lambda *inputs: operator.backward(inputs, targets, (), kernels),
-                lambda *inputs: operator.composed_backward(inputs, targets, ()),
+                lambda *inputs: operator.backward(inputs, targets, (), path),
+                lambda *inputs: operator.backward(inputs, targets, (), PYTORCH),
                 g,
                 *[_padded(t, ctx.trailing) if i == 1 else t for i, t in saved],
             )

@@ -9,19 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.checks import check_tensor, common_device
 from triton_ops._runtime.dtypes import autocast_dtype, compute_dtype
-from triton_ops._runtime.library import transforming
+from triton_ops._runtime.torch_compat import transforming
 from triton_ops.autograd import cell_gates as gates
 from triton_ops.autograd.cell_gates import as_rows
-from triton_ops.autograd.product_support import (
-    autocast,
-    check_alike,
-    in_dtype,
-    left_to_torch,
-    takes_kernels,
-)
-from triton_ops.autograd.support import distinct, first_order, spread
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.product_support import autocast, check_alike, checked_for_kernels, in_dtype
+from triton_ops.autograd.support import distinct, gradients_on, spread
 
 _NONLINEARITIES = {"tanh": torch.tanh, "relu": torch.relu, "relu6": F.relu6}
 
@@ -116,13 +112,13 @@ def _linear_gradients(
 
 def _runs_natively(operator: str, *operands: Any) -> bool:
     """In 16 bits PyTorch's cells round after every operation, where the Functions round once."""
-    if not left_to_torch(operator, *operands):
+    if choose_path(operator, *operands) == KERNELS:
         return False
     narrow = compute_dtype(operands[0].dtype) != operands[0].dtype
     return not narrow or torch.compiler.is_compiling() or transforming()
 
 
-class LstmCell(torch.autograd.Function):
+class LstmCell(KernelFunction):
     """`LstmCell.apply(input, h, c, w_ih, w_hh, b_ih=None, b_hh=None)`; see `triton_ops.lstm_cell`.
 
     h and c come apart, because autograd does not look inside a tuple.
@@ -142,7 +138,7 @@ class LstmCell(torch.autograd.Function):
         cast, cell = autocast(input, h, w_ih, w_hh, b_ih, b_hh), _autocast_cell_state(c)
         _check_cell("lstm_cell", 4, *cast)
         _check_cell_state(cell, cast[1])
-        ctx.kernels, ctx.cell_dtype = takes_kernels("lstm_cell", cast[0]), cell.dtype
+        ctx.kernels, ctx.cell_dtype = checked_for_kernels("lstm_cell", cast[0]), cell.dtype
         products = _products(*cast[:4])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(products, input, h, w_ih, w_hh, b_ih, b_hh, c)
@@ -159,10 +155,9 @@ class LstmCell(torch.autograd.Function):
         wants_dc, needed = needed[2], needed[:2] + needed[3:]
         wanted = [any(needed[:4]), any(needed[4:]), wants_dc]
         inputs: Any = (g_h, g_c, products, b_ih, b_hh, *in_dtype(ctx.cell_dtype, c), wanted)
-        if ctx.kernels:
-            found = first_order(gates.fused_lstm_gradients, gates.composed_lstm_gradients, *inputs)
-        else:
-            found = gates.composed_lstm_gradients(*inputs)
+        found = gradients_on(
+            ctx.kernels, gates.fused_lstm_gradients, gates.composed_lstm_gradients, *inputs
+        )
         d_products, dbias, dc = spread(found, wanted)
         dx, dh, *others = _linear_gradients(d_products, dbias, factors, needed)
         return (dx, dh, dc, *others)[:count]
@@ -201,7 +196,7 @@ def lstm_cell(
     return (next_h, next_c) if input.dim() == 2 else (next_h[0], next_c[0])
 
 
-class RnnCell(torch.autograd.Function):
+class RnnCell(KernelFunction):
     """`RnnCell.apply(input, h, w_ih, w_hh, b_ih=None, b_hh=None, nonlinearity="tanh")`.
 
     See `triton_ops.rnn_cell`.
@@ -221,7 +216,7 @@ class RnnCell(torch.autograd.Function):
         cast = autocast(input, h, w_ih, w_hh, b_ih, b_hh)
         _check_nonlinearity(nonlinearity)
         _check_cell("rnn_cell", 1, *cast)
-        ctx.kernels, ctx.nonlinearity = takes_kernels("rnn_cell", cast[0]), nonlinearity
+        ctx.kernels, ctx.nonlinearity = checked_for_kernels("rnn_cell", cast[0]), nonlinearity
         products = _products(*cast[:4])
         ctx.save_for_backward(products, input, h, w_ih, w_hh, b_ih, b_hh)
         step = gates.fused_rnn if ctx.kernels else gates.composed_rnn
@@ -233,10 +228,9 @@ class RnnCell(torch.autograd.Function):
         needed = [*ctx.needs_input_grad, False, False][:6]
         wanted = [any(needed[:4]), any(needed[4:])]
         inputs: Any = (g, products, *biases, ctx.nonlinearity, wanted)
-        if ctx.kernels:
-            found = first_order(gates.fused_rnn_gradients, gates.composed_rnn_gradients, *inputs)
-        else:
-            found = gates.composed_rnn_gradients(*inputs)
+        found = gradients_on(
+            ctx.kernels, gates.fused_rnn_gradients, gates.composed_rnn_gradients, *inputs
+        )
         d_products, dbias = spread(found, wanted)
         gradients = _linear_gradients(d_products, dbias, factors, needed)
         return (*gradients, None)[: len(ctx.needs_input_grad)]

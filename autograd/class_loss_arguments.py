@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import autocast_dtype, compute_dtype, short_name
+from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd.loss_support import check_reduction, chosen_reduction
 from triton_ops.kernels.classification import class_axis
 
@@ -78,7 +79,7 @@ def checked_options(
         _check_class_indices(name, x, target)
         if weight is not None:
             _check_constant_weight(name, x, weight)
-    return Options(kind, int(ignored), reduction, float(smoothing), dtype)
+    return Options(kind, int(ignored), reduction, as_float(smoothing), dtype)
 
 
 def _check_probabilities(target: Tensor, ignored: int) -> None:

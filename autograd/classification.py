@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_ops._runtime.checks import check_tensor
+from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.dtypes import compute_dtype
-from triton_ops._runtime.library import transforming
+from triton_ops._runtime.torch_compat import transforming
 from triton_ops.autograd.class_loss_arguments import (
     Options,
     checked_options,
     refuse_weight_gradient,
 )
-from triton_ops.autograd.rowwise import padded, takes_kernels, widened
-from triton_ops.autograd.support import cast, distinct, first_order, spread
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.rowwise import widened
+from triton_ops.autograd.support import cast, distinct, gradients_on, padded, spread
 from triton_ops.formulas.classification import weighted
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.classification import (
@@ -113,7 +114,7 @@ def _composed_gradients(
 def _forward(ctx: Any, name: str, x: Tensor, target: Tensor, weight: Any, *rest: Any) -> Tensor:
     options = checked_options(name, x, target, weight, *rest)
     wanted = [*ctx.needs_input_grad, False][:3]
-    ctx.kernels, ctx.options, ctx.wanted = takes_kernels(name, x, x.dtype), options, wanted
+    ctx.kernels, ctx.options, ctx.wanted = choose_path(name, x) == KERNELS, options, wanted
     ctx.like = (list(x.shape), list(x.stride()), x.dtype)
     if ctx.kernels:
         loss, *state = class_loss(options.kind, x, target, weight, *options[1:], wanted)
@@ -123,7 +124,7 @@ def _forward(ctx: Any, name: str, x: Tensor, target: Tensor, weight: Any, *rest:
     return loss
 
 
-class _ClassLoss(torch.autograd.Function):
+class _ClassLoss(KernelFunction):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         options, wanted, (shape, strides, dtype) = ctx.options, ctx.wanted, ctx.like
@@ -147,7 +148,7 @@ class _ClassLoss(torch.autograd.Function):
             return [t.to(each) for t, each in zip(found, chosen, strict=True)]
 
         inputs = (g, *ctx.saved_tensors)
-        found = first_order(fused, composed, *inputs) if ctx.kernels else composed(*inputs)
+        found = gradients_on(ctx.kernels, fused, composed, *inputs)
         return padded(ctx, *spread(found, wanted))
 
 
@@ -189,7 +190,7 @@ class NllLoss(_ClassLoss):
 
 
 def _call(name: str, x: Tensor, target: Tensor, weight: Any, *rest: Any) -> Tensor:
-    kernels = takes_kernels(name, check_tensor(name, "input", x), torch.float32)
+    kernels = choose_path(name, x, dtypes=None) == KERNELS
     # Where `_plain` silences 0·∞, autograd would give a soft target 0 in place of ∞.
     learned = isinstance(target, Tensor) and target.requires_grad
     if not kernels and not (learned and (torch.compiler.is_compiling() or not transforming())):

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triton_ops._runtime.backend import KERNELS, all_strided, choose_path
 from triton_ops._runtime.dtypes import compute_dtype
-from triton_ops._runtime.launch import allocate
+from triton_ops._runtime.launch import allocate, allocate_like
 from triton_ops._runtime.layout import Ints
 from triton_ops._runtime.library import operator
 from triton_ops.autograd.conv_arguments import (
@@ -18,16 +19,9 @@ from triton_ops.autograd.conv_arguments import (
     checked_sweep,
     output_shape,
 )
-from triton_ops.autograd.product_support import (
-    all_strided,
-    autocast,
-    fake_gradient_for,
-    gradient_for,
-    in_dtype,
-    left_to_torch,
-    takes_kernels,
-)
-from triton_ops.autograd.support import distinct, first_order, spread
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.product_support import autocast, checked_for_kernels, in_dtype
+from triton_ops.autograd.support import distinct, gradients_on, spread
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.images import image_strides, is_channels_last
 from triton_ops.kernels.pointwise import map_into
@@ -75,7 +69,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, numbers: list[int]
 
 def _fake_gradients(g: Tensor, x: Tensor, weight: Tensor, _: Any, wanted: Any) -> list[Tensor]:
     dx = x.new_empty_strided(x.shape, _strides(x.shape, x, weight))
-    found = (dx, fake_gradient_for(weight), g.new_empty(weight.shape[0]))
+    found = (dx, allocate_like(weight), g.new_empty(weight.shape[0]))
     return [t for t, want in zip(found, wanted, strict=True) if want]
 
 
@@ -90,7 +84,7 @@ def _fused_gradients(
         found.append(allocate(x.shape, x.dtype, x.device, _strides(x.shape, x, weight)))
         input_gradient_into(_batched(found[-1]), packed_g, weight, sweep)
     if wanted[1]:
-        found.append(gradient_for(weight))
+        found.append(allocate_like(weight))
         weight_gradient_into(found[-1], packed_g, packed(_batched(x), sweep.groups), sweep)
     if wanted[2]:
         found.append(allocate(weight.shape[:1], g.dtype, g.device))
@@ -127,7 +121,7 @@ def _composed_gradients(
     return [t for t, want in zip((dx, dw, dbias), wanted, strict=True) if want]
 
 
-class Conv2d(torch.autograd.Function):
+class Conv2d(KernelFunction):
     """`Conv2d.apply(input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1)`.
 
     See `triton_ops.conv2d`.
@@ -146,7 +140,7 @@ class Conv2d(torch.autograd.Function):
     ) -> Tensor:
         x, w, bias = autocast(input, weight, bias)
         sweep = checked_sweep(x, w, bias, stride, padding, dilation, groups)
-        ctx.kernels, ctx.numbers = takes_kernels("conv2d", x), _flat(sweep)
+        ctx.kernels, ctx.numbers = checked_for_kernels("conv2d", x), _flat(sweep)
         ctx.save_for_backward(input, weight)
         return _convolve(x, w, bias, ctx.numbers) if ctx.kernels else _plain(x, w, bias, sweep)
 
@@ -154,10 +148,7 @@ class Conv2d(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> Sequence[Tensor | None]:
         wanted = [*ctx.needs_input_grad, False][:3]
         inputs: Any = (g, *in_dtype(g.dtype, *ctx.saved_tensors), ctx.numbers, wanted)
-        if ctx.kernels:
-            found = first_order(_fused_gradients, _composed_gradients, *inputs)
-        else:
-            found = _composed_gradients(*inputs)
+        found = gradients_on(ctx.kernels, _fused_gradients, _composed_gradients, *inputs)
         return (*spread(found, wanted), None, None, None, None)[: len(ctx.needs_input_grad)]
 
 
@@ -172,7 +163,7 @@ def conv2d(
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, whose `padding` may also be (top, bottom, left, right)."""
     input, weight, bias = autocast(input, weight, bias)
-    if not left_to_torch("conv2d", input, weight, bias):
+    if choose_path("conv2d", input, weight, bias) == KERNELS:
         return Conv2d.apply(*distinct(input, weight, bias), stride, padding, dilation, groups)
     if not all_strided(input, weight, bias):
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)

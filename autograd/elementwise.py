@@ -9,21 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import uses_kernels
-from triton_ops._runtime.checks import check_writable
-from triton_ops._runtime.library import needs_dispatcher, transforming
+from triton_ops._runtime.backend import (
+    PYTORCH,
+    uses_kernels,
+)
+from triton_ops._runtime.checks import check_tensor, check_writable
+from triton_ops._runtime.library import needs_dispatcher
+from triton_ops._runtime.torch_compat import transforming
+from triton_ops.autograd.function import KernelFunction, apply_eagerly
 from triton_ops.autograd.support import (
     check_overwritable,
     distinct,
     first_order,
+    padded,
     save_operands,
     saved_operands,
+    scalar_on,
     spread,
 )
 from triton_ops.kernels.pointwise.elementwise import Elementwise, Options
 
 
-class ElementwiseFunction(torch.autograd.Function):
+class ElementwiseFunction(KernelFunction):
     """A subclass sets `_operator`, and `_defaults` for trailing arguments that `apply` may omit.
 
     `apply` takes the value formula's arguments. Public functions go through `_call` or
@@ -36,34 +43,35 @@ class ElementwiseFunction(torch.autograd.Function):
     _call_in_place: Any
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if "_operator" not in vars(cls):
             return
         operator, defaults = cls._operator, cls._defaults
         count, total = len(operator.operands), operator.value.fn.__code__.co_argcount
 
         def forward(ctx: Any, *args: Any) -> Tensor:
-            ctx.given = len(args)
             args += defaults[len(args) + len(defaults) - total :]
             operands, options = args[:count], args[count:]
-            kernels = _checked_backend(operator, operands)
-            out = operator.forward(operands, options, kernels)
-            _remember(ctx, operator, operands, (*operands, out), options, kernels)
+            path = _checked_path(operator, operands)
+            out = operator.forward(operands, options, path)
+            _remember(ctx, operator, operands, (*operands, out), options, path)
             return out
 
         def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-            found = _gradients(ctx, operator, g, ctx.needs_input_grad)
-            return (*found, *[None] * (ctx.given - len(found)))
+            return padded(ctx, *_gradients(ctx, operator, g, ctx.needs_input_grad))
 
         def _call(*args: Any) -> Tensor:
             if count > 1:
-                args = distinct(*_on_one_device(args))  # type: ignore[assignment]
-            if not torch.compiler.is_compiling() and transforming():
-                return _Transformed.apply(operator, *args)
-            return cls.apply(*args)
+                args = _on_one_device(args)  # type: ignore[assignment]
+            if torch.compiler.is_compiling():
+                return cls.apply(*distinct(*args))
+            return (
+                _Transformed.apply(operator, *args) if transforming() else apply_eagerly(cls, args)
+            )
 
         def _call_in_place(x: Tensor, *rest: Any) -> Tensor:
             """The other operands must be numbers."""
-            _checked_backend(operator, (x, *rest[: count - 1]))
+            check_tensor(operator.name, operator.operands[0], x)
             check_writable(operator.name, operator.operands[0], x)
             if needs_dispatcher((x,)) or transforming() or not x.is_floating_point():
                 return x.copy_(_castable(operator, _call(x.clone(), *rest), x))
@@ -77,32 +85,19 @@ class ElementwiseFunction(torch.autograd.Function):
             setattr(cls, function.__name__, staticmethod(function))
 
 
-def _checked_backend(operator: Elementwise, operands: Sequence[Any]) -> bool:
+def _checked_path(operator: Elementwise, operands: Sequence[Any]) -> int:
     """Check the operands' types, and say whether they go to the kernels."""
-    device: Any = None
-    for operand in operands:
-        if isinstance(operand, Tensor):
-            if operand.layout != torch.strided or operand.is_nested:
-                operator.check_operands(operands)
-            device = operand.device
-        elif type(operand) is not float:
-            operator.check_operands(operands)
-    if device is None:
-        operator.check_operands(operands)
-    return uses_kernels(device)
+    operator.check_operands(operands)
+    return int(uses_kernels(next(t.device for t in operands[::-1] if isinstance(t, Tensor))))
 
 
 def _on_one_device(args: Sequence[Any]) -> Sequence[Any]:
     """PyTorch lets a 0-d CPU tensor join tensors on any device."""
-    away = [t for t in args if isinstance(t, Tensor) and not t.is_cpu]
-    if not away:
-        return args
-    return [
-        t.to(away[0].device, non_blocking=True)
-        if isinstance(t, Tensor) and t.is_cpu and t.dim() == 0
-        else t
-        for t in args
-    ]
+    for t in args:
+        if isinstance(t, Tensor) and t.dim() == 0 and t.is_cpu:
+            away = [each.device for each in args if isinstance(each, Tensor) and not each.is_cpu]
+            return [scalar_on(away[0], each) for each in args] if away else args
+    return args
 
 
 def _castable(operator: Elementwise, result: Tensor, target: Tensor) -> Tensor:
@@ -119,11 +114,11 @@ def _remember(
     operands: Sequence[Any],
     readable: Sequence[Any],
     options: Options,
-    kernels: bool,
+    path: int,
 ) -> None:
     """`readable` holds what the gradient formulas may name: the operands, then the value."""
     save_operands(ctx, [readable[i] for i in operator.reads])
-    ctx.options, ctx.kernels = options, kernels
+    ctx.options, ctx.path = options, path
     ctx.targets = [(t.shape, t.dtype) if isinstance(t, Tensor) else None for t in operands]
 
 
@@ -141,17 +136,17 @@ def _gradients(
         raise NotImplementedError(
             f"{operator.name}: its scalar arguments have no gradient; pass numbers"
         )
-    options, kernels = ctx.options, ctx.kernels
+    options, path = ctx.options, ctx.path
     found = first_order(
-        lambda *inputs: operator.backward(inputs, targets, options, kernels),
-        lambda *inputs: operator.composed_backward(inputs, targets, options),
+        lambda *inputs: operator.backward(inputs, targets, options, path),
+        lambda *inputs: operator.backward(inputs, targets, options, PYTORCH),
         g,
         *saved_operands(ctx),
     )
     return spread(found, wanted)
 
 
-class _InPlace(torch.autograd.Function):
+class _InPlace(KernelFunction):
     """Overwrites x. `original` is a copy of it, where the gradient reads one."""
 
     @staticmethod
@@ -159,17 +154,16 @@ class _InPlace(torch.autograd.Function):
         ctx: Any, x: Tensor, original: Tensor | None, operator: Elementwise, *rest: Any
     ) -> Tensor:
         count = len(operator.operands) - 1
-        numbers, options, kernels = rest[:count], rest[count:], uses_kernels(x.device)
-        operator.overwrite((x, *numbers), options, kernels)
+        numbers, options, path = rest[:count], rest[count:], int(uses_kernels(x.device))
+        operator.overwrite((x, *numbers), options, path)
         ctx.mark_dirty(x)
         ctx.operator = operator
-        _remember(ctx, operator, (x, *numbers), (original, *numbers, x), options, kernels)
+        _remember(ctx, operator, (x, *numbers), (original, *numbers, x), options, path)
         return x
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        (dx,) = _gradients(ctx, ctx.operator, g, [True])
-        return dx, *[None] * (len(ctx.needs_input_grad) - 1)
+        return padded(ctx, *_gradients(ctx, ctx.operator, g, [True]))
 
 
 class _Transformed(torch.autograd.Function):
@@ -178,14 +172,16 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def forward(operator: Elementwise, *args: Any) -> Tensor:
         operands, options = args[: len(operator.operands)], args[len(operator.operands) :]
-        return operator.forward(operands, options, _checked_backend(operator, operands))
+        return operator.forward(operands, options, _checked_path(operator, operands))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         operator, *args = inputs
         operands, options = args[: len(operator.operands)], args[len(operator.operands) :]
         readable = (*operands, output)
-        _remember(ctx, operator, operands, readable, tuple(options), uses_kernels(output.device))
+        _remember(
+            ctx, operator, operands, readable, tuple(options), int(uses_kernels(output.device))
+        )
         ctx.save_for_forward(*ctx.to_save)
         ctx.set_materialize_grads(False)
         ctx.operator, ctx.result = operator, (output.shape, output.dtype)
@@ -206,7 +202,7 @@ class _Transformed(torch.autograd.Function):
             if tangent is not None:
                 targets = tuple(ctx.result if j == i else None for j in range(len(ctx.targets)))
                 inputs = [tangent.to(dtype).expand(shape), *saved_operands(ctx)]
-                terms += ctx.operator.composed_backward(inputs, targets, ctx.options)
+                terms += ctx.operator.backward(inputs, targets, ctx.options, PYTORCH)
         return functools.reduce(torch.add, terms)
 
     @staticmethod

@@ -8,12 +8,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from triton_ops._runtime.backend import fall_back, uses_kernels
+from triton_ops._runtime.backend import (
+    PYTORCH,
+    choose_path,
+    fall_back,
+    uses_kernels,
+)
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
-from triton_ops._runtime.dtypes import short_name
-from triton_ops.autograd.indexing import check_index_tensor, dense_gradient, left_to_pytorch
+from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
+from triton_ops._runtime.recording import on_every_call
+from triton_ops._runtime.torch_compat import outside_compiled_graphs
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.indexing import check_index_tensor, dense_gradient
 from triton_ops.autograd.support import first_order
 from triton_ops.kernels.indexing import bag_backward, table_gradient
 from triton_ops.kernels.indexing.bag import bag_sums
@@ -23,9 +30,10 @@ from triton_ops.kernels.segments.consumers import consumed
 
 # PyTorch promotes indices of these dtypes to that of the offsets.
 _NARROW = (torch.int16, torch.int8, torch.uint8)
+_weak_reference = on_every_call(weakref.ref)
 
 
-class Embedding(torch.autograd.Function):
+class Embedding(KernelFunction):
     """`Embedding.apply(input, weight, padding_idx=None, max_norm=None, norm_type=2.0, ...)`.
 
     The arguments are those of `triton_ops.embedding`.
@@ -55,7 +63,7 @@ class Embedding(torch.autograd.Function):
         return None, _table_gradient(ctx, gradients), *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-class EmbeddingBag(torch.autograd.Function):
+class EmbeddingBag(KernelFunction):
     """`EmbeddingBag.apply(input, weight, offsets=None, max_norm=None, norm_type=2, ...)`.
 
     The arguments are those of `triton_ops.embedding_bag`; `mode` is `"sum"` or `"mean"`.
@@ -167,7 +175,7 @@ def _remember_table(
         padding_idx += height
     ctx.height, ctx.padding = height, -1 if padding_idx is None else int(padding_idx)
     ctx.by_frequency, ctx.kernels = by_frequency, uses_kernels(weight.device)
-    ctx.sparse_table = weakref.ref(weight) if sparse and ctx.needs_input_grad[1] else None
+    ctx.sparse_table = _weak_reference(weight) if sparse and ctx.needs_input_grad[1] else None
 
 
 def _renormalize(
@@ -207,7 +215,7 @@ def _sample_weight_gradient(table: Tensor, gradients: RowGradients, kernels: boo
     return first_order(fused, composed, table, *gradients)[0]
 
 
-@_disable_dynamo
+@outside_compiled_graphs
 def _outside_the_graph(function: Any, *args: Any) -> Tensor:
     return function.apply(*args)
 
@@ -233,10 +241,7 @@ def embedding(
     The gradients of repeated indices are summed in float32, in a fixed order.
     """
     args = (input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
-    if left_to_pytorch("embedding", weight):
-        return F.embedding(*args)
-    if isinstance(input, Tensor) and input.is_nested:
-        fall_back("embedding of a nested tensor")
+    if choose_path("embedding", weight, input, dtypes=TRITON_DTYPES) == PYTORCH:
         return F.embedding(*args)
     if _untraceable(weight, max_norm, sparse):
         return _outside_the_graph(Embedding, *args)
@@ -272,9 +277,8 @@ def embedding_bag(
         input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse,
         per_sample_weights, include_last_offset, padding_idx,
     )  # fmt: skip
-    if mode == "max":
-        fall_back("embedding_bag with mode='max'")
-    if mode == "max" or left_to_pytorch("embedding_bag", weight):
+    lacking = "with mode='max'" if mode == "max" else ""
+    if choose_path("embedding_bag", weight, dtypes=TRITON_DTYPES, lacking=lacking) == PYTORCH:
         return F.embedding_bag(*args)
     if _untraceable(weight, max_norm, sparse):
         return _outside_the_graph(EmbeddingBag, *args)

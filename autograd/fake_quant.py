@@ -12,7 +12,8 @@ from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import FLOATS, compute_dtype
 from triton_ops._runtime.layout import Layout
 from triton_ops.autograd.arguments import NUMBER, check_along, check_int, checked_dim
-from triton_ops.autograd.support import distinct, first_order
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.support import distinct, first_order, scalar_on
 from triton_ops.formulas import fake_quant as formulas
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.fake_quant import quantise, route, unpacked
@@ -81,7 +82,7 @@ def _plain_route(
     return found
 
 
-class FakeQuantMinMax(torch.autograd.Function):
+class FakeQuantMinMax(KernelFunction):
     """`FakeQuantMinMax.apply(x, min, max, num_bits=8, narrow_range=False, dim=-1)`.
 
     See `triton_ops.fake_quant_min_max`. Here the limits must be tensors.
@@ -135,9 +136,7 @@ def _as_tensor(name: str, limit: Operand, other: Operand, x: Tensor) -> Tensor:
     if isinstance(limit, NUMBER):
         shape = other.shape if isinstance(other, Tensor) else ()
         return x.new_full(shape, limit, dtype=torch.promote_types(x.dtype, torch.float32))
-    if check_tensor(_NAME, name, limit).is_cpu and limit.dim() == 0 and not x.is_cpu:
-        return limit.to(x.device, non_blocking=True)
-    return limit
+    return scalar_on(x.device, check_tensor(_NAME, name, limit))
 
 
 def fake_quant_min_max(

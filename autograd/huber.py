@@ -10,13 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triton_ops._runtime.backend import (
+    KERNELS,
+    PYTORCH,
+    choose_path,
+    uses_kernels,
+)
 from triton_ops._runtime.checks import check_dtype
 from triton_ops._runtime.dtypes import compute_dtype, short_name
 from triton_ops._runtime.layout import Ints, broadcast_shape
+from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd import loss_support as support
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.support import distinct
 from triton_ops.formulas import huber as formulas
-from triton_ops.kernels.mapped import COMPOSED, Result, as_operator, evaluate, gradients_to
+from triton_ops.kernels.pointwise import Result, as_operator, evaluate, gradients_to
 
 
 def _name(smooth: bool) -> str:
@@ -42,19 +50,19 @@ def _value(
     smooth: bool,
     reduction: str,
     dtype: torch.dtype,
-    how: int,
+    path: int,
 ) -> list[Tensor]:
     """The loss and, if it is a masked mean, the number of elements that count."""
     shape, compute = _shape(x, target, smooth), compute_dtype(dtype)
     operands = _operands(x, target, weight, mask, width)
     if reduction == "mean" and mask is not None:
         sums = [Result(each, (), compute) for each in (formulas.loss, formulas.counted)]
-        total, count = evaluate(sums, (*operands, 1.0), compute, (smooth,), how)
-        mean = evaluate([Result(formulas.mean, (), dtype)], (total, count), compute, (), how)
+        total, count = evaluate(sums, (*operands, 1.0), compute, (smooth,), path)
+        mean = evaluate([Result(formulas.mean, (), dtype)], (total, count), compute, (), path)
         return [*mean, count]
     divisor = math.prod(shape) if reduction == "mean" else 1
     result = Result(formulas.loss, shape if reduction == "none" else (), dtype)
-    (loss,) = evaluate([result], (*operands, divisor), compute, (smooth,), how)
+    (loss,) = evaluate([result], (*operands, divisor), compute, (smooth,), path)
     return [loss + math.nan if divisor == 0 else loss]
 
 
@@ -69,13 +77,13 @@ def _gradients(
     reduction: str,
     g: Tensor,
     wanted: list[bool],
-    how: int,
+    path: int,
 ) -> list[Tensor]:
     divisor = math.prod(_shape(x, target, smooth)) if reduction == "mean" else 1
     inputs = (*_operands(x, target, weight, mask, width), divisor if count is None else count, g)
     gradients = (formulas.loss_dx, formulas.loss_dtarget, formulas.loss_dweight)
     results = gradients_to((x, target, weight), gradients, wanted)
-    return evaluate(results, inputs, compute_dtype(g.dtype), (smooth,), how)
+    return evaluate(results, inputs, compute_dtype(g.dtype), (smooth,), path)
 
 
 _value_operator = as_operator("huber", _value)
@@ -123,8 +131,8 @@ def _checked_dtype(
 
 def _forward(ctx: Any, x: Tensor, target: Tensor, weight: Any, mask: Any, *options: Any) -> Tensor:
     dtype = _checked_dtype(x, target, weight, mask, *options)
-    ctx.options, ctx.how = options, support.backend_for(x.device)
-    loss, *count = _value_operator(x, target, weight, mask, *options, dtype, ctx.how)  # type: ignore[call-arg]
+    ctx.options, ctx.path = options, int(uses_kernels(x.device))
+    loss, *count = _value_operator(x, target, weight, mask, *options, dtype, ctx.path)  # type: ignore[call-arg]
     ctx.save_for_backward(x, target, weight, mask, count[0] if count else None)
     return loss
 
@@ -135,7 +143,7 @@ def _backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
     return support.wanted_gradients(ctx, places, _gradients_operator, _gradients, *inputs)
 
 
-class HuberLoss(torch.autograd.Function):
+class HuberLoss(KernelFunction):
     """`HuberLoss.apply(input, target, reduction="mean", delta=1.0, weight=None, mask=None)`."""
 
     @staticmethod
@@ -148,14 +156,14 @@ class HuberLoss(torch.autograd.Function):
         weight: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        return _forward(ctx, input, target, weight, mask, float(delta), False, reduction)
+        return _forward(ctx, input, target, weight, mask, as_float(delta), False, reduction)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         return _backward(ctx, g)
 
 
-class SmoothL1Loss(torch.autograd.Function):
+class SmoothL1Loss(KernelFunction):
     """`SmoothL1Loss.apply(input, target, reduction="mean", beta=1.0, mask=None)`."""
 
     @staticmethod
@@ -167,7 +175,7 @@ class SmoothL1Loss(torch.autograd.Function):
         beta: float = 1.0,
         mask: Tensor | None = None,
     ) -> Tensor:
-        return _forward(ctx, input, target, None, mask, float(beta), True, reduction)
+        return _forward(ctx, input, target, None, mask, as_float(beta), True, reduction)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
@@ -186,7 +194,7 @@ def _warn_of_broadcast(input: object, target: object) -> None:
 
 
 def _composed(*arguments: Any) -> Tensor:
-    return _value(*arguments, _checked_dtype(*arguments), COMPOSED)[0]  # type: ignore[call-arg]
+    return _value(*arguments, _checked_dtype(*arguments), PYTORCH)[0]  # type: ignore[call-arg]
 
 
 def huber_loss(
@@ -204,11 +212,17 @@ def huber_loss(
     even if it is NaN, and the mean does not count it.
     """
     arguments = (input, target, weight, mask, float(delta), False, reduction)
-    if mask is None and weight is None and support.pytorch_is_as_good(input, target):
+    path = choose_path("huber_loss", input, dtypes=None)
+    if (
+        path != KERNELS
+        and mask is None
+        and weight is None
+        and support.pytorch_is_as_good(input, target)
+    ):
         _checked_dtype(*arguments)
         return F.huber_loss(input, target, reduction, delta)
     _warn_of_broadcast(input, target)
-    if support.must_compose("huber_loss"):
+    if path == PYTORCH:
         return _composed(*arguments)
     return HuberLoss.apply(*distinct(input, target, reduction, delta, weight, mask))
 
@@ -229,10 +243,11 @@ def smooth_l1_loss(
     """
     reduction = support.chosen_reduction(size_average, reduce, reduction)
     arguments = (input, target, None, mask, float(beta), True, reduction)
-    if mask is None and support.pytorch_is_as_good(input, target):
+    path = choose_path("smooth_l1_loss", input, dtypes=None)
+    if path != KERNELS and mask is None and support.pytorch_is_as_good(input, target):
         _checked_dtype(*arguments)
         return F.smooth_l1_loss(input, target, reduction=reduction, beta=beta)
     _warn_of_broadcast(input, target)
-    if support.must_compose("smooth_l1_loss"):
+    if path == PYTORCH:
         return _composed(*arguments)
     return SmoothL1Loss.apply(*distinct(input, target, reduction, beta, mask))

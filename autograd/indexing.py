@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import fall_back, uses_kernels
+from triton_ops._runtime.backend import (
+    PYTORCH,
+    choose_path,
+    uses_kernels,
+)
 from triton_ops._runtime.checks import check_tensor, common_device
 from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
-from triton_ops._runtime.library import transforming
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.support import first_order, into
 from triton_ops.kernels.indexing import table_gradient
 from triton_ops.kernels.indexing.gather import gather
@@ -33,19 +37,6 @@ def check_index_tensor(
     return indices
 
 
-def left_to_pytorch(name: str, table: object) -> bool:
-    """Whether only PyTorch's own operator can serve, which `fall_back` has then allowed."""
-    if not isinstance(table, Tensor):
-        return False
-    if table.layout != torch.strided or table.dtype not in TRITON_DTYPES:
-        fall_back(f"{name} of a {table.layout} tensor of {short_name(table.dtype)}")
-    elif not torch.compiler.is_compiling() and transforming():
-        fall_back(f"{name} under torch.func or forward-mode AD")
-    else:
-        return False
-    return True
-
-
 def dense_gradient(gradients: RowGradients, dim: int, kernels: bool) -> Any:
     """The table's gradient, which can be differentiated again."""
     (found,) = first_order(
@@ -63,7 +54,7 @@ def _check_lookup(name: str, input: Tensor, index: Tensor, dtypes: Collection[to
     return uses_kernels(common_device(name, {"input": input.device, "index": index.device}))
 
 
-class Take(torch.autograd.Function):
+class Take(KernelFunction):
     """`Take.apply(input, index)`; see `triton_ops.take`."""
 
     @staticmethod
@@ -79,7 +70,7 @@ class Take(torch.autograd.Function):
         return dense_gradient(gradients, 0, ctx.kernels).view(ctx.shape), None
 
 
-class IndexSelect(torch.autograd.Function):
+class IndexSelect(KernelFunction):
     """`IndexSelect.apply(input, dim, index)`; see `triton_ops.index_select`."""
 
     @staticmethod
@@ -116,7 +107,7 @@ def take(input: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
 
     The gradients of repeated indices are summed in float32, in a fixed order.
     """
-    if left_to_pytorch("take", input):
+    if choose_path("take", input, dtypes=TRITON_DTYPES) == PYTORCH:
         return into("take", out, torch.take(input, index))
     return into("take", out, Take.apply(input, index))
 
@@ -126,6 +117,6 @@ def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None =
 
     The gradients of repeated indices are summed in float32, in a fixed order.
     """
-    if left_to_pytorch("index_select", input):
+    if choose_path("index_select", input, dtypes=TRITON_DTYPES) == PYTORCH:
         return into("index_select", out, torch.index_select(input, dim, index))
     return into("index_select", out, IndexSelect.apply(input, dim, index))

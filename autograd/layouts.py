@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor
 from triton_ops._runtime.dtypes import FLOATS, INTEGERS
-from triton_ops.autograd.support import first_order
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.support import gradients_on
 from triton_ops.kernels.blocked import (
     BLOCK,
     blocked_shape,
@@ -47,10 +47,11 @@ def _pack(ctx: Any, x: Tensor, fractal: bool) -> Tensor:
 
 def _pack_backward(ctx: Any, g: Tensor) -> Tensor | None:
     unblocked = ctx.unblocked
-    if not ctx.kernels:
-        return plain_from_blocks(g, *unblocked)
-    return first_order(
-        lambda g: [from_blocks(g, *unblocked)], lambda g: [plain_from_blocks(g, *unblocked)], g
+    return gradients_on(
+        ctx.kernels,
+        lambda g: [from_blocks(g, *unblocked)],
+        lambda g: [plain_from_blocks(g, *unblocked)],
+        g,
     )[0]
 
 
@@ -60,14 +61,12 @@ def _unpack(ctx: Any, x: Tensor, shape: list[int], fractal: bool) -> Tensor:
 
 
 def _unpack_backward(ctx: Any, g: Tensor, fractal: bool) -> Tensor | None:
-    if not ctx.kernels:
-        return plain_to_blocks(g, fractal)
-    return first_order(
-        lambda g: [to_blocks(g, fractal)], lambda g: [plain_to_blocks(g, fractal)], g
+    return gradients_on(
+        ctx.kernels, lambda g: [to_blocks(g, fractal)], lambda g: [plain_to_blocks(g, fractal)], g
     )[0]
 
 
-class ToNc1hwc0(torch.autograd.Function):
+class ToNc1hwc0(KernelFunction):
     """`ToNc1hwc0.apply(x)`; see `triton_ops.to_nc1hwc0`."""
 
     @staticmethod
@@ -80,7 +79,7 @@ class ToNc1hwc0(torch.autograd.Function):
         return _pack_backward(ctx, g)
 
 
-class FromNc1hwc0(torch.autograd.Function):
+class FromNc1hwc0(KernelFunction):
     """`FromNc1hwc0.apply(x, channels)`; see `triton_ops.from_nc1hwc0`."""
 
     @staticmethod
@@ -95,7 +94,7 @@ class FromNc1hwc0(torch.autograd.Function):
         return _unpack_backward(ctx, g, False), None
 
 
-class ToFractalNz(torch.autograd.Function):
+class ToFractalNz(KernelFunction):
     """`ToFractalNz.apply(x)`; see `triton_ops.to_fractal_nz`."""
 
     @staticmethod
@@ -108,7 +107,7 @@ class ToFractalNz(torch.autograd.Function):
         return _pack_backward(ctx, g)
 
 
-class FromFractalNz(torch.autograd.Function):
+class FromFractalNz(KernelFunction):
     """`FromFractalNz.apply(x, size)`; see `triton_ops.from_fractal_nz`."""
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""What the losses that are built from `kernels.mapped` share."""
+"""What the losses that are built on the pointwise engine share."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import fall_back, uses_kernels
+from triton_ops._runtime.backend import (
+    PYTORCH,
+)
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import FLOATS, INTEGERS, autocast_dtype, compute_dtype
-from triton_ops._runtime.library import transforming
+from triton_ops._runtime.torch_compat import legacy_reduction
 from triton_ops.autograd.support import first_order, spread
-from triton_ops.kernels.mapped import COMPOSED, KERNELS, PLAIN
 
 
 def check_operands(name: str, operands: Mapping[str, Any]) -> torch.device:
@@ -35,7 +36,7 @@ def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: 
     """PyTorch's deprecated flags, which warn, win over `reduction`."""
     if size_average is None and reduce is None:
         return reduction
-    return torch.nn._reduction.legacy_get_string(size_average, reduce)
+    return legacy_reduction(size_average, reduce)
 
 
 def loss_dtype(dtypes: Sequence[torch.dtype], device: torch.device) -> torch.dtype:
@@ -45,27 +46,10 @@ def loss_dtype(dtypes: Sequence[torch.dtype], device: torch.device) -> torch.dty
     return dtype if autocast_dtype(device) is None else compute_dtype(dtype)
 
 
-def backend_for(device: torch.device) -> int:
-    return KERNELS if uses_kernels(device) else PLAIN
-
-
-def pytorch_is_as_good(*operands: object) -> bool:
-    """Whether this is the plain path, with no 16-bit sum or mixture of dtypes to get wrong."""
-    first = operands[0]
-    return (
-        isinstance(first, Tensor)
-        and first.dtype in (torch.float32, torch.float64)
-        and all(isinstance(t, Tensor) and t.dtype == first.dtype for t in operands)
-        and not uses_kernels(first.device)
-    )
-
-
-def must_compose(name: str) -> bool:
-    """Whether a transform is under way, which only PyTorch's operators can serve."""
-    if torch.compiler.is_compiling() or not transforming():
-        return False
-    fall_back(f"{name} under torch.func or forward-mode AD")
-    return True
+def pytorch_is_as_good(x: Tensor, target: object) -> bool:
+    """Whether PyTorch's own loss has no 16-bit sum or mixture of dtypes to get wrong."""
+    wide = x.dtype in (torch.float32, torch.float64)
+    return wide and isinstance(target, Tensor) and target.dtype == x.dtype
 
 
 def wanted_gradients(
@@ -75,12 +59,12 @@ def wanted_gradients(
     passes: Callable[..., list[Tensor]],
     *inputs: Any,
 ) -> tuple[Tensor | None, ...]:
-    """What `backward` returns. `passes(*inputs, wanted, how)` serves the arguments at `places`."""
-    needed, how = ctx.needs_input_grad, ctx.how
+    """What `backward` returns. `passes(*inputs, wanted, path)` serves the arguments at `places`."""
+    needed, path = ctx.needs_input_grad, ctx.path
     wanted = [place < len(needed) and needed[place] for place in places]
     found = first_order(
-        lambda *inputs: registered(*inputs, wanted, how),
-        lambda *inputs: passes(*inputs, wanted, COMPOSED),
+        lambda *inputs: registered(*inputs, wanted, path),
+        lambda *inputs: passes(*inputs, wanted, PYTORCH),
         *inputs,
     )
     return tuple(spread(found, needed))

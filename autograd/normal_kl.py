@@ -7,27 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.backend import (
+    PYTORCH,
+    choose_path,
+    uses_kernels,
+)
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.layout import broadcast_shape
 from triton_ops.autograd import loss_support as support
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.support import distinct
 from triton_ops.formulas import normal_kl as formulas
-from triton_ops.kernels.mapped import COMPOSED, Result, as_operator, evaluate, gradients_to
+from triton_ops.kernels.pointwise import Result, as_operator, evaluate, gradients_to
 
 
-def _value(mean: Tensor, scale: Tensor, dtype: torch.dtype, how: int) -> Tensor:
+def _value(mean: Tensor, scale: Tensor, dtype: torch.dtype, path: int) -> Tensor:
     shape = broadcast_shape("normal_kl", {"mean": mean.shape, "scale": scale.shape})
     result = Result(formulas.term, (*shape[:-1], 1), dtype)
-    (sums,) = evaluate([result], (mean, scale), compute_dtype(dtype), (), how)
+    (sums,) = evaluate([result], (mean, scale), compute_dtype(dtype), (), path)
     # A Function's output cannot be written to if it is a view.
-    return sums.squeeze(-1) if how == COMPOSED else sums.squeeze_(-1)
+    return sums.squeeze(-1) if path == PYTORCH else sums.squeeze(-1).detach()
 
 
 def _gradients(
-    mean: Tensor, scale: Tensor, g: Tensor, wanted: list[bool], how: int
+    mean: Tensor, scale: Tensor, g: Tensor, wanted: list[bool], path: int
 ) -> list[Tensor]:
     results = gradients_to((mean, scale), (formulas.term_dmean, formulas.term_dscale), wanted)
-    return evaluate(results, (mean, scale, g.unsqueeze(-1)), compute_dtype(g.dtype), (), how)
+    return evaluate(results, (mean, scale, g.unsqueeze(-1)), compute_dtype(g.dtype), (), path)
 
 
 _value_operator = as_operator("normal_kl", _value)
@@ -41,15 +47,15 @@ def _checked_dtype(mean: Tensor, scale: Tensor) -> torch.dtype:
     return support.loss_dtype(with_axes or [mean.dtype, scale.dtype], device)
 
 
-class NormalKl(torch.autograd.Function):
+class NormalKl(KernelFunction):
     """`NormalKl.apply(mean, scale)`; see `triton_ops.normal_kl`."""
 
     @staticmethod
     def forward(ctx: Any, mean: Tensor, scale: Tensor) -> Tensor:
         dtype = _checked_dtype(mean, scale)
-        ctx.how = support.backend_for(mean.device)
+        ctx.path = int(uses_kernels(mean.device))
         ctx.save_for_backward(mean, scale)
-        return _value_operator(mean, scale, dtype, ctx.how)
+        return _value_operator(mean, scale, dtype, ctx.path)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
@@ -62,6 +68,6 @@ def normal_kl(mean: Tensor, scale: Tensor) -> Tensor:
 
     `mean` and `scale` broadcast. `scale` is the standard deviation, not its logarithm.
     """
-    if support.must_compose("normal_kl"):
-        return _value(mean, scale, _checked_dtype(mean, scale), COMPOSED)
+    if choose_path("normal_kl", mean, dtypes=None) == PYTORCH:
+        return _value(mean, scale, _checked_dtype(mean, scale), PYTORCH)
     return NormalKl.apply(*distinct(mean, scale))

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_ops._runtime.backend import fall_back, uses_kernels
+from triton_ops._runtime.backend import (
+    KERNELS,
+    choose_path,
+    uses_kernels,
+)
 from triton_ops._runtime.checks import check_dtype, check_tensor
-from triton_ops._runtime.dtypes import FLOATS, compute_dtype, short_name
-from triton_ops._runtime.library import transforming
-from triton_ops.autograd.support import first_order
+from triton_ops._runtime.dtypes import compute_dtype
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.support import gradients_on, padded
 from triton_ops.kernels.pooling import plain, plan
 from triton_ops.kernels.pooling.geometry import (
     Pool,
@@ -35,11 +38,7 @@ def _checked_backend(name: str, input: Tensor) -> bool:
     return uses_kernels(input.device)
 
 
-def _only_to_input(ctx: Any, dx: Tensor | None) -> tuple[Tensor | None, ...]:
-    return dx, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-class MaxPool2d(torch.autograd.Function):
+class MaxPool2d(KernelFunction):
     """`MaxPool2d.apply(input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False,
     return_indices=False, ties="first")`; see `triton_ops.max_pool2d`."""
 
@@ -79,7 +78,7 @@ class MaxPool2d(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         if g is None:
-            return _only_to_input(ctx, None)
+            return padded(ctx, None)
         numbers = ctx.pool
 
         def fused(g: Tensor, record: Tensor, x: Tensor | None) -> list[Tensor]:
@@ -89,8 +88,8 @@ class MaxPool2d(torch.autograd.Function):
             return [plain.maxima_backward(g, record, x, unflattened(numbers))]
 
         inputs = (g, *ctx.saved_tensors)
-        (dx,) = first_order(fused, composed, *inputs) if ctx.kernels else composed(*inputs)
-        return _only_to_input(ctx, dx)
+        (dx,) = gradients_on(ctx.kernels, fused, composed, *inputs)
+        return padded(ctx, dx)
 
 
 def _means(ctx: Any, input: Tensor, pool: Pool) -> Tensor:
@@ -107,11 +106,11 @@ def _means_backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
     def composed(g: Tensor) -> list[Tensor]:
         return [plain.means_backward(g, unflattened(numbers))]
 
-    (dx,) = first_order(fused, composed, g) if ctx.kernels else composed(g)
-    return _only_to_input(ctx, dx)
+    (dx,) = gradients_on(ctx.kernels, fused, composed, g)
+    return padded(ctx, dx)
 
 
-class AvgPool2d(torch.autograd.Function):
+class AvgPool2d(KernelFunction):
     """`AvgPool2d.apply(input, kernel_size, stride=None, padding=0, ceil_mode=False,
     count_include_pad=True, divisor_override=None)`; see `triton_ops.avg_pool2d`."""
 
@@ -136,7 +135,7 @@ class AvgPool2d(torch.autograd.Function):
         return _means_backward(ctx, g)
 
 
-class AdaptiveAvgPool2d(torch.autograd.Function):
+class AdaptiveAvgPool2d(KernelFunction):
     """`AdaptiveAvgPool2d.apply(input, output_size)`; see `triton_ops.adaptive_avg_pool2d`."""
 
     @staticmethod
@@ -147,19 +146,6 @@ class AdaptiveAvgPool2d(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         return _means_backward(ctx, g)
-
-
-def _prefers_pytorch(name: str, input: Tensor) -> bool:
-    """Whether PyTorch's own pool should run, if it has the options."""
-    if not uses_kernels(check_tensor(name, "input", input).device):
-        return True
-    if input.dtype not in FLOATS:
-        fall_back(f"{name} of {short_name(input.dtype)}")
-        return True
-    if not torch.compiler.is_compiling() and transforming():
-        fall_back(f"{name} under torch.func or forward-mode AD")
-        return True
-    return False
 
 
 def _pytorch_has(pool: Pool) -> bool:
@@ -195,7 +181,7 @@ def max_pool2d(
     Of equal maxima in a window the first takes the gradient, or with `ties="all"` each takes the
     whole of it. Returns the maxima, or with `return_indices` the maxima and their indices.
     """
-    if _prefers_pytorch("max_pool2d", input) and ties == "first":
+    if choose_path("max_pool2d", input) != KERNELS and ties == "first":
         pool = sliding_pool("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
         if _pytorch_has(pool):
             window = as_arguments(pool)
@@ -219,7 +205,7 @@ def avg_pool2d(
 ) -> Tensor:
     """`torch.nn.functional.avg_pool2d`, where `padding` may also be (top, bottom, left, right)."""
     options = (ceil_mode, count_include_pad, divisor_override)
-    if _prefers_pytorch("avg_pool2d", input):
+    if choose_path("avg_pool2d", input) != KERNELS:
         pool = sliding_pool("avg_pool2d", input, kernel_size, stride, padding, 1, *options)
         if _pytorch_has(pool):
             out = F.avg_pool2d(_summable(input, pool), *as_arguments(pool)[:3], *options)
@@ -229,7 +215,7 @@ def avg_pool2d(
 
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """`torch.nn.functional.adaptive_avg_pool2d`. A size of `None` keeps the input's."""
-    if _prefers_pytorch("adaptive_avg_pool2d", input):
+    if choose_path("adaptive_avg_pool2d", input) != KERNELS:
         pool = adaptive_pool("adaptive_avg_pool2d", input, output_size)
         # PyTorch's backward pass refuses an empty output.
         if pool.out_height * pool.out_width > 0:

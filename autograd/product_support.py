@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import fall_back, uses_kernels
+from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
-from triton_ops._runtime.dtypes import FLOATS, autocast_dtype, autocast_to, short_name
-from triton_ops._runtime.launch import allocate
-from triton_ops._runtime.layout import Ints, Layout, dense_layout
-from triton_ops._runtime.library import transforming
-from triton_ops._runtime.tuning import plan_cache
+from triton_ops._runtime.dtypes import autocast_dtype, autocast_to, short_name
 
 
 def autocast(*operands: Any) -> Sequence[Any]:
@@ -31,30 +27,10 @@ def in_dtype(dtype: torch.dtype, *saved: Tensor | None) -> list[Any]:
     return [t if t is None or t.dtype == dtype else t.to(dtype) for t in saved]
 
 
-def left_to_torch(operator: str, *operands: Any) -> bool:
-    """Whether PyTorch's own operators take this call: by the backend's choice, or for want of a
-    kernel. Operands that are not tensors are left for the checks to name."""
-    first = operands[0]
-    if not isinstance(first, Tensor):
-        return False
-    if not uses_kernels(first.device):
-        return True
-    if not all_strided(*operands):
-        fall_back(f"{operator} of a sparse or nested tensor")
-    elif first.dtype not in FLOATS:
-        fall_back(f"{operator} in {short_name(first.dtype)}")
-    elif not torch.compiler.is_compiling() and transforming():
-        fall_back(f"{operator} under torch.func or forward-mode AD")
-    else:
-        return False
-    return True
-
-
-def all_strided(*operands: Any) -> bool:
-    for t in operands:
-        if isinstance(t, Tensor) and (t.layout != torch.strided or t.is_nested):
-            return False
-    return True
+def checked_for_kernels(operator: str, input: Tensor) -> bool:
+    """Require floats, which are all that a Function here takes, and say if kernels are to run."""
+    check_dtype(operator, "input", input.dtype)
+    return uses_kernels(input.device)
 
 
 def check_alike(
@@ -72,28 +48,3 @@ def check_alike(
                 f"{operator}: expected {first_name} and {name} to have the same dtype, "
                 f"but got {short_name(first.dtype)} and {short_name(other.dtype)}"
             )
-
-
-def takes_kernels(operator: str, input: Tensor) -> bool:
-    """The backend's choice for a Function, which has only floats to offer."""
-    check_dtype(operator, "input", input.dtype)
-    return uses_kernels(input.device)
-
-
-def _dense_strides(shape: Ints, strides: Ints) -> Ints:
-    like = Layout(tuple(shape), strides, torch.float32)
-    return dense_layout(like.shape, like.dtype, [like]).strides
-
-
-_remembered_strides = plan_cache(_dense_strides)
-
-
-def gradient_for(operand: Tensor) -> Tensor:
-    """Memory for a kernel to fill, in the operand's order, which autograd then need not copy."""
-    strides = _remembered_strides(operand.shape, operand.stride())
-    return allocate(operand.shape, operand.dtype, operand.device, strides)
-
-
-def fake_gradient_for(operand: Tensor) -> Tensor:
-    """`gradient_for` under a tracer, whose symbolic sizes cannot key a cache."""
-    return operand.new_empty_strided(operand.shape, _dense_strides(operand.shape, operand.stride()))

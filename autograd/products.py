@@ -10,22 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triton_ops._runtime.backend import KERNELS, all_strided, choose_path
 from triton_ops._runtime.dtypes import compute_dtype
-from triton_ops._runtime.launch import allocate
+from triton_ops._runtime.launch import allocate, allocate_like
 from triton_ops._runtime.layout import Ints, broadcast_shape
 from triton_ops._runtime.library import operator
 from triton_ops.autograd.bias_add import bias_add
-from triton_ops.autograd.product_support import (
-    all_strided,
-    autocast,
-    check_alike,
-    fake_gradient_for,
-    gradient_for,
-    in_dtype,
-    left_to_torch,
-    takes_kernels,
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.product_support import autocast, check_alike, checked_for_kernels, in_dtype
+from triton_ops.autograd.support import (
+    cast,
+    distinct,
+    gradients_on,
+    into,
+    spread,
 )
-from triton_ops.autograd.support import cast, distinct, first_order, into, spread
 from triton_ops.formulas.activations import ACTIVATIONS, COARSE_GELU, Activation, activation_named
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.pointwise import map_into
@@ -76,7 +75,7 @@ def _product(
 
 
 def _fake_gradients(g: Tensor, a: Tensor, b: Tensor, bias: Any, *rest: Any) -> list[Tensor]:
-    return [fake_gradient_for(t) for t, want in zip((a, b, bias), rest[-1], strict=True) if want]
+    return [allocate_like(t) for t, want in zip((a, b, bias), rest[-1], strict=True) if want]
 
 
 @operator("product_backward", _fake_gradients)
@@ -90,7 +89,7 @@ def _fused_gradients(
     wanted: list[bool],
 ) -> list[Tensor]:
     da, db, dbias = (
-        gradient_for(t) if t is not None and want else None
+        allocate_like(t) if t is not None and want else None
         for t, want in zip((a, b, bias), wanted, strict=True)
     )
     # One pass takes g back through the activation and sums it for the bias.
@@ -98,7 +97,7 @@ def _fused_gradients(
     if preactivation is not None:
         inputs = (g, preactivation)
         if da is not None or db is not None:
-            g = gradient_for(preactivation)
+            g = allocate_like(preactivation)
             outputs.append(g)
     if outputs:
         formulas = (_formulas(activation, g.dtype).gradient,) * len(outputs)
@@ -137,9 +136,7 @@ def _gradients(
 ) -> list[Tensor | None]:
     """`saved` are a, b, the bias and the activation's argument."""
     inputs: Any = (g, *in_dtype(g.dtype, *saved), ctx.activation, wanted)
-    if ctx.kernels:
-        return spread(first_order(_fused_gradients, _composed_gradients, *inputs), wanted)
-    return spread(_composed_gradients(*inputs), wanted)
+    return spread(gradients_on(ctx.kernels, _fused_gradients, _composed_gradients, *inputs), wanted)
 
 
 def _check_matmul(input: Tensor, other: Tensor) -> None:
@@ -159,14 +156,14 @@ def _check_matmul(input: Tensor, other: Tensor) -> None:
         _product_shape(input, other)
 
 
-class Matmul(torch.autograd.Function):
+class Matmul(KernelFunction):
     """`Matmul.apply(input, other)`; see `triton_ops.matmul`."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, other: Tensor) -> Tensor:
         a, b = autocast(input, other)
         _check_matmul(a, b)
-        ctx.kernels, ctx.activation = takes_kernels("matmul", a), None
+        ctx.kernels, ctx.activation = checked_for_kernels("matmul", a), None
         ctx.save_for_backward(input, other)
         return _product(a, b, None, None, False)[0] if ctx.kernels else a @ b
 
@@ -179,7 +176,7 @@ class Matmul(torch.autograd.Function):
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.matmul`: vectors, matrices and batches that broadcast, read where they lie."""
     input, other = autocast(input, other)
-    if not left_to_torch("matmul", input, other):
+    if choose_path("matmul", input, other) == KERNELS:
         return into("matmul", out, Matmul.apply(*distinct(input, other)))
     if all_strided(input, other):
         _check_matmul(input, other)
@@ -220,7 +217,7 @@ def _linear(
             f"Linear.apply: bias must have one number for each output feature, but has shape "
             f"{tuple(bias.shape)}; triton_ops.linear takes any that broadcasts"
         )
-    if not takes_kernels("linear", input):
+    if not checked_for_kernels("linear", input):
         z = input @ weight.t() if bias is None else input @ weight.t() + bias
         if activation is not None:
             z = cast(on_torch(formula)(z.to(compute_dtype(z.dtype))), z.dtype)
@@ -230,7 +227,7 @@ def _linear(
     return results[0], None if activation is None else results[-1], True
 
 
-class Linear(torch.autograd.Function):
+class Linear(KernelFunction):
     """`Linear.apply(input, weight, bias=None, activation=None)`; see `triton_ops.linear`."""
 
     @staticmethod
@@ -263,7 +260,7 @@ def linear(
     `activation` is one of the names that `bias_add` takes.
     """
     input, weight, bias = autocast(input, weight, bias)
-    if left_to_torch("linear", input, weight, bias):
+    if choose_path("linear", input, weight, bias) != KERNELS:
         activation_named("linear", activation)
         if all_strided(input, weight, bias):
             _check_linear(input, weight, bias)
@@ -274,6 +271,4 @@ def linear(
     if bias is not None and not _is_per_feature(bias, weight):
         _check_linear(input, weight, bias)
         return bias_add(linear(input, weight), bias, activation=activation)
-    if not torch.is_grad_enabled():
-        return _linear(input, weight, bias, activation, tracked=False)[0]
     return Linear.apply(*distinct(input, weight, bias), activation)

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.checks import check_tensor
-from triton_ops._runtime.library import transforming
+from triton_ops._runtime.backend import KERNELS, choose_path
+from triton_ops._runtime.checks import check_tensor, warn
+from triton_ops._runtime.torch_compat import transforming
+from triton_ops._runtime.traced_float import as_float
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.rowwise import (
     check_inexact,
     checked_axes,
     chosen_dtype,
-    padded,
     readable_as,
-    takes_kernels,
     widened,
 )
-from triton_ops.autograd.support import cast, first_order, into
+from triton_ops.autograd.support import cast, gradients_on, into, padded
 from triton_ops.kernels.reduction import reduced_shape
 from triton_ops.kernels.reductions import reduce, reduce_backward
 
@@ -60,7 +60,7 @@ def _composed_gradient(
     return torch.where(extreme != extreme, math.nan, torch.where(tied, share, 0))
 
 
-class _Reduction(torch.autograd.Function):
+class _Reduction(KernelFunction):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         name, dims, option, shape, strides, dtype = ctx.call
@@ -71,9 +71,7 @@ class _Reduction(torch.autograd.Function):
         def composed(g: Tensor, x: Tensor | None = None, *_: Tensor) -> list[Tensor]:
             return [_composed_gradient(name, g, x, dims, option, shape).to(dtype)]
 
-        if not ctx.kernels:
-            return padded(ctx, *composed(g, *ctx.saved_tensors))
-        return padded(ctx, *first_order(fused, composed, g, *ctx.saved_tensors))
+        return padded(ctx, *gradients_on(ctx.kernels, fused, composed, g, *ctx.saved_tensors))
 
 
 def _forward(
@@ -85,7 +83,7 @@ def _forward(
     dtype: torch.dtype,
     option: float,
 ) -> Tensor:
-    ctx.kernels = takes_kernels(name, x, dtype)
+    ctx.kernels = choose_path(name, x, dtype=dtype) == KERNELS
     ctx.call = (name, dims, option, list(x.shape), list(x.stride()), x.dtype)
     if ctx.kernels:
         source, tracked = readable_as(x, dtype), ctx.needs_input_grad[0]
@@ -127,8 +125,7 @@ def mean(
 ) -> Tensor:
     """The mean over `dim`, or over everything, as `torch.mean`."""
     dtype = out.dtype if dtype is None and out is not None else dtype
-    dtype = _mean_dtype(input, dtype)
-    if takes_kernels("mean", input, dtype):
+    if choose_path("mean", input, dtype=_mean_dtype(input, dtype)) == KERNELS:
         return into("mean", out, Mean.apply(input, dim, keepdim, dtype))
     return into("mean", out, _plain(*_mean_arguments(input, dim, keepdim, dtype)))
 
@@ -145,7 +142,7 @@ def _var_arguments(
         raise TypeError("var: give unbiased or correction, not both")
     elif not isinstance(correction, (int, float)):
         raise TypeError(f"var: correction must be a number, but got {type(correction).__name__}")
-    return "var", x, checked_axes("var", dim, x.dim()), bool(keepdim), x.dtype, float(correction)
+    return "var", x, checked_axes("var", dim, x.dim()), bool(keepdim), x.dtype, as_float(correction)
 
 
 class Var(_Reduction):
@@ -165,10 +162,9 @@ class Var(_Reduction):
         if ctx.kernels and not torch.compiler.is_compiling():
             length, correction = _length(x.shape, arguments[2]), arguments[-1]
             if length <= correction:
-                warnings.warn(
+                warn(
                     f"var: degrees of freedom is <= 0; correction ({correction:g}) should be less "
-                    f"than the number of elements reduced ({length})",
-                    stacklevel=4,
+                    f"than the number of elements reduced ({length})"
                 )
         return out
 
@@ -184,7 +180,7 @@ def var(
 ) -> Tensor:
     """Σ(x − mean)² / (n − correction) over `dim`, as `torch.var`. The correction defaults to 1."""
     check_inexact("var", check_tensor("var", "input", input).dtype)
-    if takes_kernels("var", input, input.dtype):
+    if choose_path("var", input) == KERNELS:
         return into("var", out, Var.apply(input, dim, unbiased, keepdim, correction))
     return into("var", out, _plain(*_var_arguments(input, dim, unbiased, keepdim, correction)))
 
@@ -228,7 +224,7 @@ def _extreme(name: str, x: Tensor, dim: Dims, keepdim: bool, ties: str) -> Tenso
     if torch.compiler.is_compiling() or not transforming():
         return (Amax if name == "amax" else Amin).apply(x, dim, keepdim, ties)
     arguments = _extreme_arguments(name, x, dim, keepdim, ties)
-    takes_kernels(name, x, x.dtype)
+    choose_path(name, x)
     if ties == "all":
         raise NotImplementedError(f"{name}: torch.func and forward-mode AD need ties='split'")
     return _plain(name, widened(x), *arguments[2:]).to(x.dtype)

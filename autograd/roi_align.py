@@ -12,6 +12,8 @@ from torch import Tensor
 from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import compute_dtype
+from triton_ops._runtime.traced_float import as_float
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.support import first_order
 from triton_ops.kernels.images import integer, is_channels_last, pair
 from triton_ops.kernels.roi_align.plan import resample
@@ -42,7 +44,7 @@ def _with_batch_indices(boxes: Boxes, input: Tensor) -> Tensor:
     return torch.cat(rows) if rows else input.new_empty(0, 5)
 
 
-class RoiAlign(torch.autograd.Function):
+class RoiAlign(KernelFunction):
     """`RoiAlign.apply(input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1,
     aligned=False)`; see `triton_ops.roi_align`."""
 
@@ -67,7 +69,7 @@ class RoiAlign(torch.autograd.Function):
         size = pair("roi_align", "output_size", output_size, 1)
         ratio = integer("roi_align", "sampling_ratio", sampling_ratio)
         flags = 1 if aligned else 0, 1 if is_channels_last(input) else 0
-        ctx.scale, ctx.kernels = float(spatial_scale), uses_kernels(input.device)
+        ctx.scale, ctx.kernels = as_float(spatial_scale), uses_kernels(input.device)
         ctx.sampling = [batch, height, width, *size, ratio, *flags]
         ctx.save_for_backward(boxes)
         return resample(input, boxes, ctx.scale, ctx.sampling, False, ctx.kernels)

@@ -1,4 +1,4 @@
-"""What the operators of the reduction engine share: axes, dtypes and the choice of path."""
+"""What the operators of the reduction engine share: axes and dtypes."""
 
 from __future__ import annotations
 
@@ -7,24 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import fall_back, uses_kernels
 from triton_ops._runtime.checks import check_dtype
-from triton_ops._runtime.dtypes import FLOATS, autocast_dtype, compute_dtype, short_name
-from triton_ops._runtime.library import transforming
+from triton_ops._runtime.dtypes import autocast_dtype, compute_dtype
 from triton_ops.autograd.arguments import checked_dim
-
-
-def takes_kernels(name: str, x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether work on x in `dtype` goes to the kernels."""
-    if not uses_kernels(x.device):
-        return False
-    if dtype not in FLOATS:
-        fall_back(f"{name} in {short_name(dtype)}")
-        return False
-    if not torch.compiler.is_compiling() and transforming():
-        fall_back(f"{name} under torch.func or forward-mode AD")
-        return False
-    return True
 
 
 def checked_axes(name: str, dim: Any, rank: int) -> list[int]:
@@ -64,9 +49,3 @@ def readable_as(x: Tensor, dtype: torch.dtype) -> Tensor:
 def widened(x: Tensor) -> Tensor:
     """x in the dtype that its arithmetic runs in, which PyTorch's 16-bit gradients forgo."""
     return x.to(compute_dtype(x.dtype))
-
-
-def padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The gradients, and `None` for each further argument that `apply` was given."""
-    count = len(ctx.needs_input_grad)
-    return (*gradients, *[None] * count)[:count]

@@ -7,16 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.checks import check_tensor
 from triton_ops.autograd.arguments import checked_dim
-from triton_ops.autograd.rowwise import (
-    chosen_dtype,
-    padded,
-    readable_as,
-    takes_kernels,
-    widened,
-)
-from triton_ops.autograd.support import cast, first_order, into
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.rowwise import chosen_dtype, readable_as, widened
+from triton_ops.autograd.support import cast, gradients_on, into, padded
 from triton_ops.kernels.reductions import scan
 
 
@@ -33,13 +29,17 @@ def _plain_cumsum(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     return torch.cumsum(x, dim, dtype=dtype) if x.is_cpu else cast(widened(x).cumsum(dim), dtype)
 
 
-class Cumsum(torch.autograd.Function):
+class Cumsum(KernelFunction):
     """`Cumsum.apply(input, dim, dtype=None)`; see `triton_ops.cumsum`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
         dim, dtype = _cumsum_arguments(x, dim, dtype)
-        ctx.dim, ctx.dtype, ctx.kernels = dim, x.dtype, takes_kernels("cumsum", x, dtype)
+        ctx.dim, ctx.dtype, ctx.kernels = (
+            dim,
+            x.dtype,
+            choose_path("cumsum", x, dtype=dtype) == KERNELS,
+        )
         if ctx.kernels:
             return scan(readable_as(x, dtype), dim, False, dtype)
         return _plain_cumsum(x, dim, dtype)
@@ -51,9 +51,9 @@ class Cumsum(torch.autograd.Function):
         def composed(g: Tensor) -> list[Tensor]:
             return [widened(g).flip(dim).cumsum(dim).flip(dim).to(dtype)]
 
-        if not ctx.kernels:
-            return padded(ctx, *composed(g))
-        return padded(ctx, *first_order(lambda g: [scan(g, dim, True, dtype)], composed, g))
+        return padded(
+            ctx, *gradients_on(ctx.kernels, lambda g: [scan(g, dim, True, dtype)], composed, g)
+        )
 
 
 def cumsum(
@@ -62,5 +62,5 @@ def cumsum(
     """The running sums along `dim`, as `torch.cumsum`, added in at least float32."""
     dtype = out.dtype if dtype is None and out is not None else dtype
     dim, dtype = _cumsum_arguments(input, dim, dtype)
-    run = Cumsum.apply if takes_kernels("cumsum", input, dtype) else _plain_cumsum
+    run = Cumsum.apply if choose_path("cumsum", input, dtype=dtype) == KERNELS else _plain_cumsum
     return into("cumsum", out, run(input, dim, dtype))

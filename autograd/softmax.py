@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.checks import check_dtype, check_tensor
+from triton_ops._runtime.backend import KERNELS, choose_path
+from triton_ops._runtime.checks import check_dtype, check_tensor, warn
 from triton_ops.autograd.arguments import checked_dim
-from triton_ops.autograd.rowwise import (
-    chosen_dtype,
-    padded,
-    readable_as,
-    takes_kernels,
-    widened,
-)
-from triton_ops.autograd.support import first_order, into
+from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd.rowwise import chosen_dtype, readable_as, widened
+from triton_ops.autograd.support import gradients_on, into, padded
 from triton_ops.kernels.softmax import softmax_pass
 
 
@@ -32,7 +27,7 @@ def _arguments(log: bool, x: Any, dim: int | None, dtype: Any) -> tuple[int, tor
         dim = 0 if rank in (0, 1, 3) else 1
         if not torch.compiler.is_compiling():
             message = f"{name}: the implicit choice of dim is deprecated; pass dim={dim}"
-            warnings.warn(message, stacklevel=4)
+            warn(message)
     dtype = chosen_dtype(name, x, dtype, autocasts=True)
     check_dtype(name, "input", dtype)
     return checked_dim(name, dim, rank), dtype
@@ -45,7 +40,7 @@ def _plain(log: bool, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
 def _forward(ctx: Any, log: bool, x: Tensor, dim: int | None, dtype: Any) -> Tensor:
     dim, dtype = _arguments(log, x, dim, dtype)
     dims = [dim] if x.dim() else []
-    ctx.kernels, ctx.call = takes_kernels(_name(log), x, dtype), (dims, log, x.dtype)
+    ctx.kernels, ctx.call = choose_path(_name(log), x, dtype=dtype) == KERNELS, (dims, log, x.dtype)
     if ctx.kernels:
         y = softmax_pass([readable_as(x, dtype)], dims, log, dtype)
     else:
@@ -54,7 +49,7 @@ def _forward(ctx: Any, log: bool, x: Tensor, dim: int | None, dtype: Any) -> Ten
     return y
 
 
-class _Normalised(torch.autograd.Function):
+class _Normalised(KernelFunction):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         dims, log, dtype = ctx.call
@@ -68,9 +63,7 @@ class _Normalised(torch.autograd.Function):
                 return [(g - y.exp() * g.sum(dims, keepdim=True)).to(dtype)]
             return [(y * (g - (y * g).sum(dims, keepdim=True))).to(dtype)]
 
-        if not ctx.kernels:
-            return padded(ctx, *composed(g, *ctx.saved_tensors))
-        return padded(ctx, *first_order(fused, composed, g, *ctx.saved_tensors))
+        return padded(ctx, *gradients_on(ctx.kernels, fused, composed, g, *ctx.saved_tensors))
 
 
 class Softmax(_Normalised):
@@ -90,10 +83,9 @@ class LogSoftmax(_Normalised):
 
 
 def _call(log: bool, x: Tensor, dim: int | None, dtype: Any) -> Tensor:
-    dim, dtype = _arguments(log, x, dim, dtype)
-    if takes_kernels(_name(log), x, dtype):
+    if choose_path(_name(log), x, dtypes=None) == KERNELS:
         return (LogSoftmax if log else Softmax).apply(x, dim, dtype)
-    return _plain(log, x, dim, dtype)
+    return _plain(log, x, *_arguments(log, x, dim, dtype))
 
 
 def softmax(

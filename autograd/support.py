@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.library import transforming
+from triton_ops._runtime.torch_compat import base_of, has_storage, transforming
 
 Gradients = Callable[..., Sequence[Tensor | None]]
 
@@ -22,11 +22,18 @@ def first_order(fused: Gradients, composed: Gradients, *inputs: Any) -> Sequence
     if torch.compiler.is_compiling():
         return fused(*inputs)
     # A batched gradient, as `jacobian(vectorize=True)` sends, has no memory of its own to read.
-    if transforming() or not all(torch._C._has_storage(t) for t in inputs if isinstance(t, Tensor)):
+    if transforming() or not all(has_storage(t) for t in inputs if isinstance(t, Tensor)):
         return composed(*inputs)
     if torch.is_grad_enabled():
         return _FirstOrder.apply(fused, composed, *inputs)
     return fused(*inputs)
+
+
+def gradients_on(
+    kernels: bool, fused: Gradients, composed: Gradients, *inputs: Any
+) -> Sequence[Tensor | None]:
+    """`first_order` on the kernels' path, and `composed` alone on the plain path."""
+    return first_order(fused, composed, *inputs) if kernels else composed(*inputs)
 
 
 class _FirstOrder(torch.autograd.Function):
@@ -97,8 +104,7 @@ def check_overwritable(operator: str, tensor: Tensor) -> None:
         return
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{operator}: cannot write to an inference tensor outside InferenceMode")
-    base = tensor if tensor._base is None else tensor._base
-    if torch.is_grad_enabled() and tensor.requires_grad and base.is_leaf:
+    if torch.is_grad_enabled() and tensor.requires_grad and base_of(tensor).is_leaf:
         raise RuntimeError(
             f"{operator}: a leaf Variable that requires grad, or a view of one, "
             "is being used in an in-place operation"
@@ -122,3 +128,16 @@ def into(operator: str, out: Tensor | None, result: Tensor) -> Tensor:
     if out.shape != result.shape:
         out.resize_(result.shape)
     return out.copy_(result)
+
+
+def padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The gradients, and `None` for each further argument that `apply` was given."""
+    count = len(ctx.needs_input_grad)
+    return (*gradients, *[None] * count)[:count]
+
+
+def scalar_on(device: torch.device, value: Any) -> Any:
+    """Bring a 0-d CPU tensor to `device`. Anything else passes through."""
+    if isinstance(value, Tensor) and value.is_cpu and value.dim() == 0:
+        return value.to(device, non_blocking=True)
+    return value

@@ -9,13 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_ops._runtime.backend import fall_back, uses_kernels
+from triton_ops._runtime.backend import (
+    KERNELS,
+    PYTORCH,
+    choose_path,
+    uses_kernels,
+)
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.layout import broadcast_shape
+from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd import loss_support as support
+from triton_ops.autograd.function import KernelFunction
 from triton_ops.autograd.support import distinct
 from triton_ops.formulas import triplet as formulas
-from triton_ops.kernels.mapped import COMPOSED, Result, as_operator, evaluate, gradients_to
+from triton_ops.kernels.pointwise import Result, as_operator, evaluate, gradients_to
 
 _NAME = "triplet_margin_loss"
 _SUMMANDS = (formulas.near_summand, formulas.far_summand, formulas.cross_summand)
@@ -24,14 +31,14 @@ _GRADIENTS = (formulas.loss_danchor, formulas.loss_dpositive, formulas.loss_dneg
 
 
 def _sums(
-    elements: tuple[Any, ...], norm: int, swap: bool, compute: torch.dtype, how: int
+    elements: tuple[Any, ...], norm: int, swap: bool, compute: torch.dtype, path: int
 ) -> list[Tensor]:
     """One number a row for each pair, from one read of the inputs."""
     anchor, positive, negative, *_ = elements
     shapes = {"anchor": anchor.shape, "positive": positive.shape, "negative": negative.shape}
     rows = (*broadcast_shape(_NAME, shapes)[:-1], 1)
     results = [Result(summand, rows, compute) for summand in _SUMMANDS[: 2 + swap]]
-    return [sums.squeeze(-1) for sums in evaluate(results, elements, compute, (norm,), how)]
+    return [sums.squeeze(-1) for sums in evaluate(results, elements, compute, (norm,), path)]
 
 
 def _three(pairs: list[Tensor]) -> list[Any]:
@@ -50,14 +57,14 @@ def _value(
     swap: bool,
     reduction: str,
     dtype: torch.dtype,
-    how: int,
+    path: int,
 ) -> list[Tensor]:
     """The loss, then the sums that the backward pass reads."""
     compute = compute_dtype(dtype)
-    sums = _sums((anchor, positive, negative, eps, p), norm, swap, compute, how)
+    sums = _sums((anchor, positive, negative, eps, p), norm, swap, compute, path)
     count = sums[0].numel() if reduction == "mean" else 1
     result = Result(formulas.loss, sums[0].shape if reduction == "none" else (), dtype)
-    (loss,) = evaluate([result], (*_three(sums), margin, p, count), compute, (norm, swap), how)
+    (loss,) = evaluate([result], (*_three(sums), margin, p, count), compute, (norm, swap), path)
     return [loss + math.nan if count == 0 else loss, *sums]
 
 
@@ -76,18 +83,18 @@ def _gradients(
     reduction: str,
     g: Tensor,
     wanted: list[bool],
-    how: int,
+    path: int,
 ) -> list[Tensor]:
     elements, compute, options = (anchor, positive, negative, eps, p), near.dtype, (norm, swap)
     sums = [each for each in (near, far, cross) if each is not None]
-    if how == COMPOSED:
+    if path == PYTORCH:
         # The saved sums do not carry their derivatives.
-        sums = _sums(elements, norm, swap, compute, how)
+        sums = _sums(elements, norm, swap, compute, path)
     count = near.numel() if reduction == "mean" else 1
     results = [Result(factor, near.shape, compute) for factor in _FACTORS[: len(sums)]]
-    factors = evaluate(results, (*_three(sums), margin, p, count, g), compute, options, how)
+    factors = evaluate(results, (*_three(sums), margin, p, count, g), compute, options, path)
     inputs: tuple[Any, ...] = (*elements, *_three([factor.unsqueeze(-1) for factor in factors]))
-    return evaluate(gradients_to(elements[:3], _GRADIENTS, wanted), inputs, compute, options, how)
+    return evaluate(gradients_to(elements[:3], _GRADIENTS, wanted), inputs, compute, options, path)
 
 
 _value_operator = as_operator("triplet", _value)
@@ -120,22 +127,22 @@ def _checked_options(
         raise ValueError(f"{_NAME}: squared=True needs p = 2, but got {p}")
     kind = "squared" if squared else "euclidean" if p == 2 else "taxicab" if p == 1 else "any power"
     dtype = support.loss_dtype([t.dtype for t in named.values()], device)
-    numbers = (float(margin), float(p), 0.0 if squared else float(eps))
+    numbers = (as_float(margin), as_float(p), 0.0 if squared else as_float(eps))
     return (*numbers, formulas.NORMS.index(kind), bool(swap), reduction, dtype)
 
 
 def _lacks_kernel(anchor: Tensor, positive: Tensor, negative: Tensor, p: float, swap: bool) -> str:
     """The feature that the formulas do not cover, if there is one."""
     if not 0 < p < math.inf:
-        return f"{_NAME} with p = {p}"
+        return f"with p = {p}"
     # The formulas sum every pair over the same width.
     narrow = [t.dim() > 0 and t.shape[-1] == 1 for t in (anchor, positive, negative)]
     if sum(narrow) == 2 and (swap or narrow[0]):
-        return f"{_NAME} with one pair of width 1 beside a wider one"
+        return "with one pair of width 1 beside a wider one"
     return ""
 
 
-class TripletMarginLoss(torch.autograd.Function):
+class TripletMarginLoss(KernelFunction):
     """`TripletMarginLoss.apply(anchor, positive, negative, margin=1.0, p=2, eps=1e-6, ...)`.
 
     Then come `swap`, `reduction` and `squared`; see `triton_ops.triplet_margin_loss`.
@@ -157,9 +164,11 @@ class TripletMarginLoss(torch.autograd.Function):
         triplet = (anchor, positive, negative)
         options = _checked_options(*triplet, margin, p, eps, swap, reduction, squared)
         if feature := _lacks_kernel(*triplet, p, swap):
-            raise NotImplementedError(f"{feature} has no Triton kernel; call triton_ops.{_NAME}")
-        ctx.options, ctx.how = options[:-1], support.backend_for(anchor.device)
-        loss, *sums = _value_operator(*triplet, *options, ctx.how)  # type: ignore[call-arg]
+            raise NotImplementedError(
+                f"{_NAME} {feature} has no Triton kernel; call triton_ops.{_NAME}"
+            )
+        ctx.options, ctx.path = options[:-1], int(uses_kernels(anchor.device))
+        loss, *sums = _value_operator(*triplet, *options, ctx.path)  # type: ignore[call-arg]
         ctx.save_for_backward(*triplet, *[*sums, None][:3])
         return loss
 
@@ -207,9 +216,8 @@ def triplet_margin_loss(
     triplet = (anchor, positive, negative)
     reduction = support.chosen_reduction(size_average, reduce, reduction)
     arguments = (*triplet, margin, p, eps, swap, reduction, squared)
-    if all(isinstance(t, Tensor) for t in triplet):
-        if feature := _lacks_kernel(*triplet, p, swap):
-            fall_back(feature)
-        if feature or not uses_kernels(anchor.device) or support.must_compose(_NAME):
+    if isinstance(anchor, Tensor) and isinstance(positive, Tensor) and isinstance(negative, Tensor):
+        lacking = _lacks_kernel(*triplet, p, swap)
+        if choose_path(_NAME, anchor, dtypes=None, lacking=lacking) != KERNELS:
             return _by_pytorch(triplet, *_checked_options(*arguments))
     return TripletMarginLoss.apply(*distinct(*arguments))

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.backend import uses_kernels
+from triton_ops._runtime.devices import on_host
 from triton_ops._runtime.language import JitFunction
-from triton_ops._runtime.library import needs_dispatcher, transforming
+from triton_ops._runtime.library import needs_dispatcher
+from triton_ops._runtime.torch_compat import jit_tracing, transforming
 from triton_ops.autograd.elementwise import ElementwiseFunction
 from triton_ops.autograd.support import into
 from triton_ops.formulas import xfamily as formulas
@@ -67,18 +69,11 @@ def _pytorch_agrees(x: Any, y: Any, pole: float, mask_zero: bool) -> bool:
 
     Only on the CPU can the values be looked at without a synchronisation.
     """
-    if (
-        mask_zero
-        or needs_dispatcher((x, y))
-        or not (isinstance(x, Tensor) and isinstance(y, Tensor))
-    ):
+    if not (isinstance(x, Tensor) and on_host(x) and isinstance(y, Tensor) and y.is_cpu):
         return False
-    if (
-        not (x.is_cpu and y.is_cpu)
-        or uses_kernels(x.device)
-        or transforming()
-        or torch._C._is_tracing()
-    ):
+    if mask_zero or needs_dispatcher((x, y)) or transforming() or jit_tracing():
+        return False
+    if uses_kernels(x.device):
         return False
     wide = x.dtype == y.dtype and x.dtype in (torch.float32, torch.float64)
     if not (wide and x.layout == y.layout == torch.strided and y.numel()):

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from triton_ops._runtime.backend import use_backend
+from triton_ops._runtime.devices import H100
 from triton_ops._runtime.dtypes import short_name
-from triton_ops._runtime.launch import Launch, Launcher, launching_with
+from triton_ops._runtime.launch import Launch
 from triton_ops.perf.checker import tensors_in
-from triton_ops.perf.compiling import TARGETS, Code, compile_launch, inspect, launches_of
+from triton_ops.perf.compiling import Code, compile_launch, inspect, launches_of
 from triton_ops.perf.counting import Count, count
-from triton_ops.perf.workload import SMALL, Budget, Maker, Trial, Workload, assert_matches
+from triton_ops.perf.host import operator_report, step_report
+from triton_ops.perf.stub import MAIN_TARGET, TARGETS
+from triton_ops.perf.workload import Budget, Maker, Operator, Workload, assert_matches
 
-MAIN_TARGET = "sm_90"
-MULTIPROCESSORS = 132
 _TENSOR_CORES = {"sm_80": "mma", "sm_90": "wgmma", "sm_100": "tcgen05", "gfx942": "mfma"}
 
 
@@ -28,13 +28,17 @@ def audit(workload: Workload, plan: list[tuple[str, torch.dtype]]) -> dict[str, 
     with use_backend("triton"):
         counted, counts, misses = _counted(workload)
         compiled = [row for pair in plan for row in _compiled(workload, *pair, misses)]
-        host = host_microseconds(workload.trial("ours", Maker(SMALL, workload.dtypes[0], "cpu")))
+    if isinstance(workload, Operator):
+        host, missed = operator_report(workload)
+        misses += missed
+    else:
+        host = step_report(workload)
     return {
         "workload": workload.label,
         "counted": counted,
         "compiled": compiled,
         "instructions_per_element": _instructions(compiled, counts, counted),
-        "host_microseconds": host,
+        "host": host,
         "misses": list(dict.fromkeys(misses)),
     }
 
@@ -125,7 +129,7 @@ def _faults(code: Code, target: str, budget: Budget) -> Iterator[str]:
 def _bulk_faults(
     code: Code, target: str, dtype: torch.dtype, programs: int, budget: Budget
 ) -> Iterator[str]:
-    if programs < MULTIPROCESSORS:
+    if programs < H100.multiprocessors:
         yield f"only {programs} programs"
     if budget.tensor_cores and code.tensor_core:
         if dtype.itemsize == 2 and code.tensor_core != _TENSOR_CORES[target]:
@@ -164,26 +168,3 @@ def _instructions(
                 rate = row["hot_path"]["instructions"] / row["hot_path"]["bytes"]
                 total += rate * (record.read + record.written)
     return total / counted["elements"] or None
-
-
-class NoLaunch(Launcher):
-    def run(self, call: Launch) -> None:
-        pass
-
-    def allocated(self, tensor: torch.Tensor, *, filled: bool) -> None:
-        # PyTorch may go on to index by what the kernel would have written.
-        if not tensor.is_floating_point():
-            tensor.zero_()
-
-
-def host_microseconds(trial: Trial, repeats: int = 30) -> dict[str, float]:
-    """The least time that each phase took on the host, with our launches left out."""
-    least = dict.fromkeys(trial.phases, math.inf)
-    with launching_with(NoLaunch()):
-        for _ in range(repeats):
-            for phase in trial.phases:
-                trial.prepare(phase)
-                start = time.perf_counter()
-                trial.run(phase)
-                least[phase] = min(least[phase], (time.perf_counter() - start) * 1e6)
-    return least

@@ -14,10 +14,11 @@ import torch
 import triton_ops
 from triton_ops._runtime.language import JitFunction, is_jit
 from triton_ops.perf import plots
-from triton_ops.perf.audit import MAIN_TARGET, audit, kernels_of, qualified_name
+from triton_ops.perf.audit import audit, kernels_of, qualified_name
 from triton_ops.perf.display import console, progress, table
-from triton_ops.perf.host import host_report
+from triton_ops.perf.host import optimizer_report
 from triton_ops.perf.results import BadInput, Row, environment, write_json
+from triton_ops.perf.stub import MAIN_TARGET
 from triton_ops.perf.training import Step
 from triton_ops.perf.workers import Workers
 from triton_ops.perf.workload import Workload
@@ -26,8 +27,9 @@ from triton_ops.perf.workloads import all_workloads, by_label
 Plan = list[tuple[str, torch.dtype]]
 
 _COLUMNS = (
-    *("workload", "floor", "bytes", "eager", "launches", "eager", "saved", "eager"),
-    *("registers", "spills", "access", "programs", "instructions", "host µs"),
+    *("workload", "floor", "bytes (ours)", "bytes (eager)", "launches (ours)", "launches (eager)"),
+    *("saved (ours)", "saved (eager)", "registers", "spills", "access", "programs"),
+    *("instructions", "host µs", "host units", "host budget"),
 )
 _FIGURES = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
 
@@ -69,7 +71,7 @@ def run_audit(
     done = {row["workload"] for row in report["rows"]}
     misses += [f"{label}: the audit did not finish" for label, _ in tasks if label not in done]
     if any(isinstance(workload, Step) for workload in workloads):
-        report["host"], missed = host_report()
+        report["host"], missed = optimizer_report()
         misses += missed
     if whole:
         misses += [f"no workload reaches {name}" for name in sorted(all_kernels() - reached)]
@@ -133,7 +135,8 @@ def _line(row: Row) -> list[str]:
         str(min(widths, default="")),
         str(min((each["programs"] for each in code), default="")),
         f"{row['instructions_per_element']:.0f}" if row["instructions_per_element"] else "",
-        " + ".join(f"{us:.0f}" for us in row["host_microseconds"].values()),
+        f"{row['host']['microseconds']:.0f}",
+        *(f"{row['host'][key]:.2f}" if row["host"][key] else "" for key in ("units", "budget")),
     ]
 
 
@@ -141,10 +144,14 @@ def _host_sentence(host: Row) -> str:
     rates = " and ".join(
         f"{us:.1f} µs at {int(count):,} tensors" for count, us in host["us_per_tensor"].items()
     )
+    shares = " and ".join(
+        f"{each['ours_us'] / each['fused_adamw_us']:.2f} over {count} tensors "
+        f"({each['ours_us']:.0f} µs)"
+        for count, each in host["steps"].items()
+    )
     return (
-        f"An AdamW step over {host['tensors']} tensors takes {host['ours_us']:.0f} µs on the host, "
-        f"{host['ours_us'] / host['fused_adamw_us']:.2f} of the {host['fused_adamw_us']:.0f} µs of "
-        f"`torch.optim.AdamW(fused=True)`. For each tensor it takes {rates}."
+        f"As a share of the host time of `torch.optim.AdamW(fused=True)`, an AdamW step takes "
+        f"{shares}. For each tensor it takes {rates}."
     )
 
 

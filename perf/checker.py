@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,15 +50,14 @@ class Checker(Launcher):
         if filled and tensor.is_cpu:
             self._outputs[tensor.data_ptr()] = _Output(tensor)
 
-    def run(self, call: Launch) -> None:
+    def run(self, call: Launch) -> Any:
         name = call.kernel.fn.__name__
         for axis, (size, limit) in enumerate(zip(call.grid, GRID_LIMITS, strict=False)):
             if size > limit:
                 raise KernelFault(f"{name}: grid axis {axis} is {size}, over the limit of {limit}")
         if call.device.type != "cpu":
-            super().run(call)
             self.records.append(Record(name, call.grid))
-            return
+            return super().run(call)
         with _disable_current_modes():
             watch = Watch([*tensors_in((call.args, tuple(call.meta.values()))), *call.indirect])
             try:
@@ -74,6 +73,16 @@ class Checker(Launcher):
         for output in self._outputs.values():
             output.mark(stored, name)
         self.records.append(Record(name, call.grid, watch.loads.bytes(), watch.stores.bytes()))
+        return None
+
+    def bind(self, call: Launch, compiled: Any) -> Callable[..., None]:
+        record, run = Record(call.kernel.fn.__name__, call.grid), compiled.run
+
+        def counted(*arguments: Any) -> None:
+            self.records.append(record)
+            run(*arguments)
+
+        return counted
 
     def finish(self) -> None:
         """Raise if kernels wrote only part of an output, or none of one that is still alive."""

@@ -17,10 +17,10 @@ import torch
 from triton_ops._runtime.dtypes import FLOATS, short_name
 from triton_ops._runtime.language import HAS_TRITON, INTERPRETING
 from triton_ops.perf.results import BadInput
+from triton_ops.perf.stub import TARGETS
 from triton_ops.perf.workers import cores
 from triton_ops.perf.workloads import select
 
-_TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
 _DTYPES = {short_name(dtype): dtype for dtype in FLOATS}
 _EPILOG = "exit status: 0 all is well; 1 a budget, check or comparison failed; 2 bad input"
 
@@ -86,10 +86,10 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--targets",
         nargs="+",
-        choices=_TARGETS,
-        default=_TARGETS,
+        choices=TARGETS,
+        default=tuple(TARGETS),
         metavar="CARD",
-        help=f"some of {', '.join(_TARGETS)}",
+        help=f"some of {', '.join(TARGETS)}",
     )
     add(
         "--page",

@@ -6,29 +6,16 @@ import dataclasses
 import re
 import subprocess
 import tempfile
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
 
-from triton_ops._runtime.interpreter import patched
+from triton_ops._runtime.devices import H100
 from triton_ops._runtime.launch import Launch, Launcher, for_card, launching_with
 from triton_ops._runtime.tuning import overridden, read_table
 from triton_ops.perf import sass
+from triton_ops.perf.stub import TARGETS, driver_for
 from triton_ops.perf.workload import Trial
-
-
-class Target(NamedTuple):
-    gpu: GPUTarget
-    shared_memory: int
-
-
-TARGETS = {
-    "sm_80": Target(GPUTarget("cuda", 80, 32), 163 * 1024),
-    "sm_90": Target(GPUTarget("cuda", 90, 32), 227 * 1024),
-    "sm_100": Target(GPUTarget("cuda", 100, 32), 227 * 1024),
-    "gfx942": Target(GPUTarget("hip", "gfx942", 64), 64 * 1024),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +32,7 @@ class Code:
     hot_path: sass.HotPath | None
 
 
-class Recorder(Launcher):
+class LaunchList(Launcher):
     """Lists launches in place of running them."""
 
     def __init__(self) -> None:
@@ -61,30 +48,16 @@ def launches_of(trial: Trial, target: str) -> list[tuple[str, Launch]]:
     with overridden(read_table(target)):
         for phase in trial.phases:
             trial.prepare(phase)
-            with launching_with(recorder := Recorder()):
+            with launching_with(recorder := LaunchList()):
                 trial.run(phase)
             found += [(phase, call) for call in recorder.calls]
     return found
 
 
-class _Driver:
-    def __init__(self, target: str) -> None:
-        self._target = target
-
-    def get_current_target(self) -> GPUTarget:
-        return TARGETS[self._target].gpu
-
-    def get_current_device(self) -> str:
-        return self._target
-
-    def get_current_stream(self, device: object = None) -> int:
-        return 0
-
-
 def compile_launch(call: Launch, target: str) -> Any:
     """Triton's compiled kernel, specialised on the arguments as a real launch would be."""
-    meta = for_card(call.meta, target, TARGETS[target].gpu.warp_size)
-    with patched([(triton.runtime.driver, "_active", _Driver(target))]):
+    meta = for_card(call.meta, H100._replace(architecture=target, lanes=TARGETS[target].lanes))
+    with driver_for(target):
         return call.kernel.warmup(*call.args, grid=call.grid, **meta)
 
 

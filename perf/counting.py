@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from triton_ops._runtime.library import IMPLEMENTATIONS
 from triton_ops.perf.checker import Record, checked, tensors_in
 from triton_ops.perf.workload import Trial
 
@@ -74,6 +75,10 @@ class Traffic(TorchDispatchMode):
         self.operators: list[tuple[str, int]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in IMPLEMENTATIONS:
+            # A mode sees one of our operators whole, but what moves memory is inside it.
+            with self:
+                return IMPLEMENTATIONS[func](*args)
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         if not func.is_view and name not in _MOVE_NOTHING:

@@ -90,7 +90,7 @@ def gpu_check(workloads: Sequence[Workload], out: Path, *, seconds: float, jobs:
             Sweep(machine, seconds=0.05, skipped=["compiled"]), cases, out, deadlines["sweep"]
         )
 
-        architecture = tuning.architecture(machine.device)
+        architecture = report["environment"]["architecture"]
         path = (tuning.TABLES if on_gpu else out) / f"{architecture}.json"
         winners = tuning.read_table(architecture)
         for row in search([*headline, *workloads], machine, workers, deadlines["search"]):

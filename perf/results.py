@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import triton_ops
-from triton_ops._runtime.tuning import architecture
+from triton_ops._runtime.devices import card_of
 
 Row = dict[str, Any]
 
@@ -39,7 +39,7 @@ def environment(device: torch.device) -> Row:
     return {
         "date": datetime.date.today().isoformat(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
-        "architecture": architecture(device),
+        "architecture": card_of(device).architecture if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),

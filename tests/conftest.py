@@ -11,7 +11,8 @@ import triton_ops
 from tests.support import DEVICE
 from triton_ops._runtime.tuning import TUNABLES, overridden
 from triton_ops.perf.checker import Checker, checked
-from triton_ops.perf.compiling import TARGETS, compile_launch
+from triton_ops.perf.compiling import compile_launch
+from triton_ops.perf.stub import TARGETS
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -3,12 +3,12 @@
 import contextlib
 
 from triton_ops._runtime.launch import launching_with
-from triton_ops.perf.compiling import Recorder
+from triton_ops.perf.compiling import LaunchList
 
 
 def launched(function):
     """The launches of `function()`, listed and not run: on meta tensors, it may be of any size."""
-    with launching_with(recorder := Recorder()):
+    with launching_with(recorder := LaunchList()):
         function()
     return recorder.calls
 

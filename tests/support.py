@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from triton_ops._runtime import launch
+from triton_ops._runtime import launch, replay
 from triton_ops._runtime.layout import Layout
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +33,14 @@ def launches(at_least=1):
     yield found
     found += records[before:]
     assert len(found) >= at_least, "no kernel was launched"
+
+
+@contextlib.contextmanager
+def recordings_made():
+    """The list is filled, at the block's end, with the calls that it recorded for later replays."""
+    before, made = [each for own in replay.recordings.values() for each in own], []
+    yield made
+    made += [each for own in replay.recordings.values() for each in own if each not in before]
 
 
 def vectors(name):

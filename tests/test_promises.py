@@ -7,7 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import triton_ops
-from tests.support import DEVICE, FLOATS, far_apart, launches, relaid
+from tests.support import DEVICE, FLOATS, far_apart, launches, recordings_made, relaid
+from triton_ops._runtime import replay
 from triton_ops.perf.workload import SMALL, TINY, Maker, Operator, assert_matches
 from triton_ops.perf.workloads import all_workloads
 
@@ -92,14 +93,21 @@ def test_any_layout_of_inputs_and_incoming_gradients(row, layout):
 
 @every_row
 def test_an_expanded_gradient_and_each_input_alone(row):
+    def total(outputs):
+        # Softmax sums to 1, which would leave only rounding errors to compare.
+        if row.name == "softmax":
+            return outputs[0].sum(0).square().sum()
+        return sum(out.sum() for out in outputs)
+
     trial, wanted = ours(row, TINY), reference(row, TINY)
     function, leaves = of_leaves(wanted)
-    expected = torch.autograd.grad(sum(out.sum() for out in function(*leaves)), leaves)
+    expected = torch.autograd.grad(total(function(*leaves)), leaves)
     function, leaves = of_leaves(trial)
     for i, gradient in enumerate(expected):
         alone = [leaf if j == i else leaf.detach() for j, leaf in enumerate(leaves)]
-        total = sum(out.sum() for out in function(*alone))
-        assert_matches(torch.autograd.grad(total, alone[i]), [gradient], torch.float64)
+        assert_matches(
+            torch.autograd.grad(total(function(*alone)), alone[i]), [gradient], torch.float64
+        )
 
 
 @every_row
@@ -116,6 +124,31 @@ def test_nothing_is_overwritten_and_a_second_backward_repeats_the_first(row):
     torch.testing.assert_close([t.detach() for t in watched], before, rtol=0, atol=0)
     untouched = list(filter(wants_gradient, ours(row, TINY, torch.float32).inputs))
     torch.testing.assert_close(watched[: len(untouched)], untouched, rtol=0, atol=0)
+
+
+@every_row
+def test_a_replayed_call_gives_the_bits_of_a_first_call(row):
+    def run(seed, layout):
+        make = Maker(TINY, torch.float32, DEVICE)
+        make.generator.manual_seed(seed)
+        trial = row.trial("ours", make)
+        if layout:
+            trial.inputs = [relaid(value, layout) for value in trial.inputs]
+        with launches():
+            return trial.run_all()
+
+    layouts = (None, "unaligned")
+    # These stay alive, so that the replays find their tensors at other addresses.
+    with recordings_made() as made:
+        earlier = [run(1, layout) for layout in layouts]
+    assert made
+    assert [each.refusal for each in made if each.refusal] == []
+    with recordings_made() as made:
+        replayed = [run(2, layout) for layout in layouts]
+    assert not made
+    replay.forget()
+    torch.testing.assert_close(replayed, [run(2, layout) for layout in layouts], rtol=0, atol=0)
+    assert not torch.equal(earlier[0][0], replayed[0][0])
 
 
 @every_operator

@@ -35,7 +35,7 @@ def described(name, value):
     if not inspect.isclass(value):
         yield name + arguments(value)
     elif issubclass(value, torch.autograd.Function):
-        applied = value.apply if ours(value.apply) else value.forward
+        applied = value.apply if "apply" in vars(value) else value.forward
         if "_operator" in vars(value):
             applied = value._operator.value.fn
         yield f"{name}.apply{arguments(applied)}"

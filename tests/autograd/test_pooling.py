@@ -13,7 +13,7 @@ from tests.support import DEVICE, INF, NAN, assert_same_as, launches, op_info, r
 from triton_ops import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from triton_ops._runtime.launch import launching_with
 from triton_ops._runtime.tuning import overridden
-from triton_ops.perf.compiling import Recorder
+from triton_ops.perf.compiling import LaunchList
 
 FORMATS = (torch.contiguous_format, torch.channels_last)
 both_formats = pytest.mark.parametrize("memory_format", FORMATS, ids=["nchw", "nhwc"])
@@ -311,7 +311,7 @@ def test_the_last_of_256_taps_takes_its_gradient():
 
 
 def test_max_pool_records_nothing_when_no_gradient_is_wanted():
-    with launching_with(recorder := Recorder()):
+    with launching_with(recorder := LaunchList()):
         max_pool2d(torch.empty(1, 1, 4, 4, device="meta"), 2)
     assert recorder.calls[0].args[2] is None
 
@@ -404,7 +404,7 @@ def test_autocast_leaves_the_dtype_alone(backend):
 def test_integers_and_transforms_go_to_pytorch_unless_the_backend_forbids_it(monkeypatch):
     x = torch.arange(16).view(1, 4, 4)
     gradient = torch.func.grad(lambda x: avg_pool2d(x, 2).sum())
-    with pytest.raises(NotImplementedError, match="max_pool2d of int64"):
+    with pytest.raises(NotImplementedError, match="max_pool2d in int64"):
         max_pool2d(x, 2)
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
         gradient(x.double())

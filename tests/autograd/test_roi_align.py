@@ -11,7 +11,7 @@ import triton_ops
 from tests.support import DEVICE, INF, NAN, ROOT, assert_same_as, launches, randn, tensor
 from triton_ops import roi_align
 from triton_ops._runtime.launch import launching_with
-from triton_ops.perf.compiling import Recorder
+from triton_ops.perf.compiling import LaunchList
 
 # For two maps of 7×10, in no order of image.
 BOXES = [
@@ -150,7 +150,7 @@ def test_compiles_with_any_number_of_boxes():
 
 
 def test_the_backward_pass_needs_five_integers_a_box_and_two_an_image():
-    class Allocations(Recorder):
+    class Allocations(LaunchList):
         sizes = ()
 
         def allocated(self, tensor, *, filled):

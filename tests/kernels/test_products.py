@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import triton_ops
 from tests.products import fp32_precision, launched
 from triton_ops.kernels.products.tiling import split
-from triton_ops.perf.compiling import TARGETS, compile_launch, inspect
+from triton_ops.perf.compiling import compile_launch, inspect
+from triton_ops.perf.stub import TARGETS
 
 pytestmark = pytest.mark.real_blocks
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import triton_ops
 from tests.support import LAYOUTS, assert_same_as, launches, randn, relaid
 from triton_ops._runtime.launch import launching_with
-from triton_ops.perf.compiling import Recorder
+from triton_ops.perf.compiling import LaunchList
 
 NAMES = ["mean", "var", "amax", "cumsum", "softmax", "log_softmax"]
 
@@ -23,7 +23,7 @@ def pair(name, dim):
 def recorded(function, *shape, dtype=torch.bfloat16):
     """The launches of both passes over an input that takes no memory."""
     x = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
-    with launching_with(recorder := Recorder()):
+    with launching_with(recorder := LaunchList()):
         y = function(x)
         y.backward(torch.empty_like(y))
     return recorder.calls

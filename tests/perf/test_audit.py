@@ -11,7 +11,7 @@ from triton_ops._runtime.launch import launching_with
 from triton_ops.perf import audit_report, sass
 from triton_ops.perf.audit import audit, kernels_of
 from triton_ops.perf.cli import main
-from triton_ops.perf.compiling import Recorder, compile_launch
+from triton_ops.perf.compiling import LaunchList, compile_launch
 from triton_ops.perf.counting import count
 from triton_ops.perf.workload import Budget, Maker
 from triton_ops.perf.workloads import all_workloads, by_label
@@ -78,7 +78,7 @@ def test_every_kernel_is_reached_by_a_workload():
 
 
 def compiled_hashes(action):
-    with launching_with(recorder := Recorder()):
+    with launching_with(recorder := LaunchList()):
         action()
     return [compile_launch(call, "sm_90").hash for call in recorder.calls]
 

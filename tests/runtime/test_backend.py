@@ -40,7 +40,7 @@ def test_blocks_nest_and_belong_to_their_thread(monkeypatch):
 
 
 def test_autograds_own_threads_follow_the_innermost_open_block(monkeypatch):
-    monkeypatch.setattr("triton_ops._runtime.backend._in_backward", lambda: True)
+    monkeypatch.setattr("triton_ops._runtime.backend.in_backward", lambda: True)
     with triton_ops.use_backend("torch"):
         with triton_ops.use_backend("triton"):
             assert in_a_new_thread(lambda: triton_ops.active_backend("cpu")) == "interpreter"

@@ -1,18 +1,29 @@
-"""The choice between Triton kernels and plain PyTorch."""
+"""The choice between the kernels, the plain path and PyTorch's own operator."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from triton_ops._runtime.devices import GPU_TYPES, type_and_support
+from triton_ops._runtime.dtypes import FLOATS, short_name
 from triton_ops._runtime.language import HAS_TRITON, INTERPRETING
+from triton_ops._runtime.torch_compat import environment, in_backward, transforming
 
 BACKENDS = ("auto", "triton", "torch")
 _VARIABLE = "TRITON_OPS_BACKEND"
+_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
+
+# What `choose_path` answers. PLAIN is this package's code on PyTorch's operators, inside a Function
+# if need be. PYTORCH is for a call that no Function here can take. They are integers, so that an
+# operator's schema can hold them.
+PLAIN, KERNELS, PYTORCH = range(3)
 
 
 class _Choice(threading.local):
@@ -49,23 +60,31 @@ def use_backend(name: str) -> Iterator[None]:
 
 def chosen_backend() -> str:
     """The name in force, which may be `"auto"`."""
-    if _this_thread.name is not None:
-        return _this_thread.name
+    if torch.compiler.is_compiling():
+        return _this_thread.name or _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
+    key = backend_key()
+    return (
+        key if type(key) is str and key in BACKENDS else _checked(os.environ[_VARIABLE], _VARIABLE)
+    )
+
+
+def backend_key() -> Any:
+    """The name in force, or the variable's unchecked value. Every eager call reads it."""
+    if (name := _this_thread.name) is not None:
+        return name
     # On a GPU, checkpoints recompute and hooks run in autograd's own threads.
-    if not torch.compiler.is_compiling() and (names := [*_all_threads.values()]) and _in_backward():
+    if _all_threads and in_backward() and (names := [*_all_threads.values()]):
         return names[-1]
-    return _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return environment.get(_ENCODED_VARIABLE) or "auto"
 
 
 def uses_kernels(device: torch.device) -> bool:
     """Whether work on `device` goes to Triton kernels under the backend in force."""
-    name, kind = chosen_backend(), device.type
+    name, (kind, supported) = chosen_backend(), type_and_support(device)
     if name == "auto":
-        return HAS_TRITON and (kind == "cuda" or (INTERPRETING and kind == "cpu"))
+        if kind in GPU_TYPES:
+            return HAS_TRITON and supported
+        return INTERPRETING and kind == "cpu"
     if name == "torch":
         return False
     if not HAS_TRITON:
@@ -80,7 +99,42 @@ def active_backend(device: torch.device | str) -> str:
     device = torch.device(device)
     if not uses_kernels(device):
         return "torch"
-    return "interpreter" if INTERPRETING or device.type == "cpu" else "triton"
+    return "interpreter" if INTERPRETING or device.type not in (*GPU_TYPES, "meta") else "triton"
+
+
+def choose_path(
+    operator: str,
+    *operands: object,
+    dtype: torch.dtype | None = None,
+    dtypes: Collection[torch.dtype] | None = FLOATS,
+    lacking: str = "",
+) -> int:
+    """KERNELS or PLAIN as the backend says; or PYTORCH, where no Function here can take the call.
+
+    That is so under a transform, for a sparse or nested operand, for an option that the caller
+    names as `lacking` a kernel, and if `dtype`, by default the first operand's, is not in `dtypes`.
+    The `"triton"` backend refuses such a call. Bad operands are left for the Function to name.
+    """
+    first = operands[0]
+    if not isinstance(first, Tensor):
+        return KERNELS
+    if not all_strided(*operands):
+        lacking = "of a sparse or nested tensor"
+    elif dtypes is not None and (dtype or first.dtype) not in dtypes:
+        lacking = f"in {short_name(dtype or first.dtype)}"
+    elif not torch.compiler.is_compiling() and transforming():
+        lacking = "under torch.func or forward-mode AD"
+    elif not lacking:
+        return KERNELS if uses_kernels(first.device) else PLAIN
+    fall_back(f"{operator} {lacking}")
+    return PYTORCH
+
+
+def all_strided(*operands: object) -> bool:
+    for t in operands:
+        if isinstance(t, Tensor) and (t.layout != torch.strided or t.is_nested):
+            return False
+    return True
 
 
 def fall_back(feature: str) -> None:

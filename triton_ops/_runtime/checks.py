@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.devices import on_host
 from triton_ops._runtime.dtypes import FLOATS, short_name
+from triton_ops._runtime.recording import on_every_call
 
 
 def check_tensor(operator: str, name: str, value: object) -> Tensor:
@@ -68,8 +73,14 @@ def check_indices(
     Reading a GPU's indices would synchronise. There the kernel masks the access and calls
     `tl.device_assert`, which needs a launch with `**launch.ASSERTING`.
     """
-    if not indices.is_cpu or indices.numel() == 0:
-        return
+    if on_host(indices) and indices.numel():
+        _check_range(operator, name, indices, low, high, ignored, error)
+
+
+@on_every_call
+def _check_range(
+    operator: str, name: str, indices: Tensor, low: int, high: int, ignored: int | None, error: Any
+) -> None:
     # NumPy keeps this check, which no GPU runs, out of the audit's count of bytes.
     values = indices.numpy()
     if low <= values.min() and values.max() < high:
@@ -79,3 +90,15 @@ def check_indices(
         raise error(
             f"{operator}: {name} {outside.flat[0]} is out of range; it must be in [{low}, {high})"
         )
+
+
+@on_every_call
+def warn(message: str) -> None:
+    """Warn at the line that called into the package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "torch").split(".")[0] in (
+        "triton_ops",
+        "torch",
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.devices import type_and_support
 from triton_ops._runtime.language import tl
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -54,7 +55,7 @@ def short_name(dtype: torch.dtype) -> str:
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The 16-bit dtype of the autocast region open on `device`, if there is one."""
-    kind = device.type
+    kind, _ = type_and_support(device)
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None

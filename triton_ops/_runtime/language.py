@@ -1,4 +1,4 @@
-"""`tl` and `jit`, with stand-ins that let kernels be defined where Triton is not installed."""
+"""What the package takes from Triton, with stand-ins for systems where it is not installed."""
 
 from __future__ import annotations
 
@@ -38,9 +38,13 @@ if TYPE_CHECKING or HAS_TRITON:
     import triton.language as tl
 
     INTERPRETING = bool(triton.knobs.runtime.interpret)
+    RELEASE = ".".join(triton.__version__.split(".")[:2])
 else:
     tl = _AbsentLanguage()
-    INTERPRETING = False
+    INTERPRETING, RELEASE = False, ""
+
+# The releases in which `CompiledKernel.run` is known to take the arguments that a replay gives it.
+_KNOWN_RELEASES = {"3.6", "3.7", "3.8", "3.9"}
 
 
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> JitFunction:
@@ -53,3 +57,25 @@ def jit(fn: Callable[..., Any] | None = None, **options: Any) -> JitFunction:
 def is_jit(value: object) -> bool:
     """Whether `value` came from `jit`."""
     return isinstance(value, triton.KernelInterface if HAS_TRITON else _AbsentKernel)
+
+
+def launch_settings() -> Any:
+    """Whether launch hooks are set, then Triton's settings that choose among compiled kernels."""
+    if RELEASE not in _KNOWN_RELEASES:
+        return None
+    runtime = triton.knobs.runtime
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+    # Each is a chain of hooks, unless the user has put a function or `None` in its place.
+    hooked = bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+    return hooked, runtime.debug, triton.knobs.compilation.instrumentation_mode
+
+
+def can_call_directly(kernel: JitFunction, compiled: Any) -> bool:
+    """Whether later launches may skip `kernel[grid]`, which is also what calls Triton's hooks."""
+    settings = launch_settings()
+    return not (compiled is None or settings is None or settings[0] or kernel.pre_run_hooks)
+
+
+def current_stream_getter() -> Callable[[int], int]:
+    """From a device's index to the handle of its current stream."""
+    return triton.runtime.driver.active.get_current_stream

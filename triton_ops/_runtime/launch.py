@@ -4,34 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from triton_ops._runtime import language, replay
+from triton_ops._runtime.devices import GPU_TYPES, Card, card_of, index_of
 from triton_ops._runtime.language import INTERPRETING, JitFunction
-from triton_ops._runtime.tuning import architecture
+from triton_ops._runtime.layout import Layout, contiguous_strides
+from triton_ops._runtime.recording import Recorder, active, on_every_call, untraced
+from triton_ops._runtime.torch_compat import EMPTY_STRIDED, enter_device, leave_device
 
 # Launch options that keep `tl.device_assert`, without a check on every integer operation.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
-def for_card(meta: dict[str, Any], card: str, lanes: int) -> dict[str, Any]:
-    """Launch options, which are written for an H100, as the architecture `card` needs them."""
-    if card.startswith("gfx"):
+def for_card(meta: dict[str, Any], card: Card) -> dict[str, Any]:
+    """Launch options, which are written for an H100, as another card needs them."""
+    if card.capability is None:
         # As many threads keep each one's accesses as wide.
         portable = {name: value for name, value in meta.items() if name != "maxnreg"}
-        return portable | {"num_warps": max(meta.get("num_warps", 4) * 32 // lanes, 1)}
-    if "maxnreg" in meta and int(card.removeprefix("sm_")) < 90:
+        return portable | {"num_warps": max(meta.get("num_warps", 4) * 32 // card.lanes, 1)}
+    if "maxnreg" in meta and card.capability < 90:
         # Before Hopper, ptxas needs a few more registers for the same code, or it spills.
         return meta | {"maxnreg": max(meta["maxnreg"], 72)}
     return meta
-
-
-@functools.cache
-def _card(device: torch.device) -> tuple[str, int]:
-    return architecture(device), torch.cuda.get_device_properties(device).warp_size
 
 
 def register_cap(compute: torch.dtype, per_thread: int) -> dict[str, int]:
@@ -56,21 +55,30 @@ class Launch(NamedTuple):
 class Launcher:
     """Runs launches. Audits and tests put a subclass in its place with `launching_with`."""
 
-    def run(self, call: Launch) -> None:
+    def run(self, call: Launch) -> Any:
+        """Launch through Triton's binder or its interpreter. Returns any compiled kernel."""
         kernel, grid, device, args, meta, indirect = call
-        if device.type == "cuda":
-            if INTERPRETING and indirect:
-                raise RuntimeError(
-                    "Triton's interpreter cannot follow pointers into GPU memory; "
-                    "unset TRITON_INTERPRET or use CPU tensors"
-                )
+        if device.type in GPU_TYPES and not INTERPRETING:
             # Triton launches on the current device, wherever the tensors are.
-            with torch.cuda._DeviceGuard(device.index):
-                kernel[grid](*args, **for_card(meta, *_card(device)))
-        elif device.type == "cpu":
+            previous = enter_device(index_of(device))
+            try:
+                return kernel[grid](*args, **for_card(meta, card_of(device)))
+            finally:
+                leave_device(previous)
+        if device.type == "cuda" and indirect:
+            raise RuntimeError(
+                "Triton's interpreter cannot follow pointers into GPU memory; "
+                "unset TRITON_INTERPRET or use CPU tensors"
+            )
+        if device.type != "meta":
             from triton_ops._runtime import interpreter
 
             interpreter.run(kernel, grid, args, meta)
+        return None
+
+    def bind(self, call: Launch, compiled: Any) -> Callable[..., None]:
+        """What a replay calls in place of `run`, with the arguments of `CompiledKernel.run`."""
+        return compiled.run
 
     def allocated(self, tensor: Tensor, *, filled: bool) -> None:
         """Hear of fresh memory; `filled` promises that kernels will write all of it."""
@@ -84,10 +92,12 @@ def launching_with(launcher: Launcher) -> Iterator[None]:
     """Send the launches of all threads to `launcher`."""
     global _launcher
     previous, _launcher = _launcher, launcher
+    replay.forget()
     try:
         yield
     finally:
         _launcher = previous
+        replay.forget()
 
 
 def launch(
@@ -98,11 +108,61 @@ def launch(
     indirect: Sequence[Tensor] = (),
     **meta: Any,
 ) -> None:
-    """Run `kernel[grid](*args, **meta)` on `device`. An empty grid or a meta device runs none."""
+    """Run `kernel[grid](*args, **meta)` on `device`. An empty grid or a meta device runs none.
+
+    `meta` holds constants and launch options; tensors and run-time numbers go by position.
+    """
+    if 0 in grid:
+        return
     # Triton's default changes in 3.10, and results must not change with it.
     meta.setdefault("enable_fp_fusion", True)
-    if 0 not in grid:
-        _launcher.run(Launch(kernel, grid, device, args, meta, indirect))
+    call = Launch(kernel, grid, device, args, meta, indirect)
+    if (recorder := active.recorder) is None:
+        _launcher.run(call)
+        return
+    recorder.pause()
+    try:
+        compiled = _launcher.run(call._replace(args=untraced(args)))
+    finally:
+        recorder.resume()
+    _record_launch(recorder, call, compiled)
+
+
+def _record_launch(recorder: Recorder, call: Launch, compiled: Any) -> None:
+    kernel, grid, device, args, meta, indirect = call
+    constant, source = recorder.constant, recorder.source
+    if device != recorder.device:
+        recorder.refuse("it launches on a second device")
+    elif not language.can_call_directly(kernel, compiled):
+        again = functools.partial(_launch_again, kernel, grid, device, meta)
+        recorder.emit(f"{constant(again)}({source(args)}, {source(indirect)})")
+    else:
+        # Triton may unload a kernel that nothing refers to.
+        constant(compiled)
+        current_stream = constant(language.current_stream_getter())
+        stream = recorder.define("stream", f"{current_stream}({constant(index_of(device))})")
+        run, by_name = _launcher.bind(call, compiled), kernel.params[len(args) :]
+        sources = [
+            *map(constant, (*grid, 1, 1)[:3]),
+            stream,
+            constant(compiled.function),
+            constant(compiled.packed_metadata),
+            "None, None, None",
+            *[source(each, addresses=True) for each in args],
+            *[constant(meta.get(each.name, each.default)) for each in by_name],
+        ]
+        recorder.emit(f"{constant(run)}({', '.join(sources)})")
+
+
+def _launch_again(
+    kernel: JitFunction,
+    grid: tuple[int, ...],
+    device: torch.device,
+    meta: dict[str, Any],
+    args: tuple[Any, ...],
+    indirect: Sequence[Tensor],
+) -> None:
+    _launcher.run(Launch(kernel, grid, device, args, meta, indirect))
 
 
 def allocate(
@@ -114,24 +174,33 @@ def allocate(
     filled: bool = True,
 ) -> Tensor:
     """Uninitialised memory for a kernel; `filled=False` marks scratch that it may leave unused."""
-    if strides is None:
-        tensor = torch.empty(shape, dtype=dtype, device=device)
-    else:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    _launcher.allocated(tensor, filled=filled)
+    recorder = active.recorder
+    if recorder is None or device != recorder.device:
+        if strides is None:
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+        else:
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        _launcher.allocated(tensor, filled=filled)
+        return tensor
+
+    empty = EMPTY_STRIDED[device.type]
+    layout = (tuple(shape), contiguous_strides(shape) if strides is None else tuple(strides), dtype)
+    tensor = empty(*layout)
+    recorder.call(empty, layout, {}, tensor)
+    if type(_launcher).allocated is not Launcher.allocated:
+        _report_allocation(tensor, filled)
     return tensor
 
 
-def upload(host: Tensor, device: torch.device) -> Tensor:
-    """Copy a small CPU tensor to `device` without waiting for the stream.
-
-    PyTorch keeps pinned memory until the copy has run, and for good if a CUDA graph captured it.
-    """
-    if device.type == "cuda":
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
+@on_every_call
+def _report_allocation(tensor: Tensor, filled: bool) -> None:
+    _launcher.allocated(tensor, filled=filled)
 
 
-def capturing(device: torch.device) -> bool:
-    """Whether work on `device` is being recorded into a CUDA graph instead of being run."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def allocate_as(layout: Layout, device: torch.device) -> Tensor:
+    return allocate(layout.shape, layout.dtype, device, layout.strides)
+
+
+def allocate_like(tensor: Tensor) -> Tensor:
+    """Memory with no gaps in a tensor's order: as its gradient, autograd need not copy that."""
+    return allocate_as(Layout.of(tensor).dense(), tensor.device)

@@ -23,6 +23,10 @@ class Layout(NamedTuple):
     def of(cls, tensor: Tensor) -> Layout:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
+    def dense(self) -> Layout:
+        """The layout with no gaps that has this one's memory order."""
+        return dense_layout(self.shape, self.dtype, [self])
+
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -115,6 +119,14 @@ def dense_layout(shape: Ints, dtype: torch.dtype, like: Sequence[Layout]) -> Lay
         strides[axis] = step
         step = step * torch.sym_max(shape[axis], 1)  # type: ignore[assignment]
     return Layout(shape, tuple(strides), dtype)
+
+
+def contiguous_strides(shape: Sequence[int]) -> Ints:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
 
 
 def merged_axes(shape: Ints, layouts: Sequence[Layout]) -> list[Axis]:

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-Launching = TypeVar("Launching", bound=Callable[..., Any])
+from triton_ops._runtime.recording import active
+from triton_ops._runtime.replay import prepare, replayed
+from triton_ops._runtime.torch_compat import Function, dispatch_modes, never_traced
 
 _library = torch.library.Library("triton_ops", "FRAGMENT")
 _ORDINARY = (Tensor, torch.nn.Parameter)
-_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+
+# The function behind each registered operator.
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def needs_dispatcher(arguments: Iterable[Any]) -> bool:
     """Whether a tracer is watching, or a tensor's memory is not simply its values."""
-    if torch.compiler.is_compiling():
-        return True
-    if torch._C._len_torch_dispatch_stack() and any(
-        torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES
-    ):
+    if torch.compiler.is_compiling() or (dispatch_modes() and active.recorder is None):
         return True
     for argument in arguments:
         if type(argument) in _ORDINARY:
@@ -36,32 +35,40 @@ def needs_dispatcher(arguments: Iterable[Any]) -> bool:
     return False
 
 
-def transforming() -> bool:
-    """Whether a `torch.func` transform or forward-mode AD is under way."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def operator(
-    name: str, fake: Callable[..., Any], mutates: Iterable[str] = ()
-) -> Callable[[Launching], Launching]:
+    name: str,
+    fake: Callable[..., Any],
+    mutates: Iterable[str] = (),
+    *,
+    has_plain_path: bool = False,
+) -> Callable[[Function], Function]:
     """Define `torch.ops.triton_ops.<name>` from an annotated function of positional arguments.
 
     `fake` takes the same arguments and returns empty tensors with the outputs' shapes, strides and
-    dtypes. Eager calls on ordinary tensors skip the dispatcher, which costs as much as the rest of
-    the call. The operator has no derivative: call it from a `torch.autograd.Function`.
+    dtypes. The function is `replayed`; with `has_plain_path`, only where its last argument is true.
+    Eager calls on ordinary tensors skip the dispatcher, which costs as much as the rest of the
+    call. The operator has no derivative: call it from a `torch.autograd.Function`.
     """
+    wanted = (lambda args, _: bool(args[-1])) if has_plain_path else None
 
-    def register(function: Launching) -> Launching:
+    def register(function: Function) -> Function:
         schema = torch.library.infer_schema(function, mutates_args=mutates)
         _library.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
-        _library.impl(name, function, "CompositeExplicitAutograd")
+        _library.impl(name, replayed(function, wanted), "CompositeExplicitAutograd")
         torch.library.register_fake(f"triton_ops::{name}", fake, lib=_library)
         registered = getattr(torch.ops.triton_ops, name).default
+        IMPLEMENTATIONS[registered] = function
+
+        @never_traced
+        def eager(args: tuple[Any, ...]) -> Any:
+            if (run := prepare(function, args, wanted)) is not None:
+                return run()
+            return registered(*args) if needs_dispatcher(args) else function(*args)
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
-            return registered(*args) if needs_dispatcher(args) else function(*args)
+            return registered(*args) if torch.compiler.is_compiling() else eager(args)
 
-        return cast(Launching, call)
+        return cast(Function, call)
 
     return register

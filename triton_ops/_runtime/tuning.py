@@ -9,20 +9,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
 
 import torch
 
+from triton_ops._runtime import replay
+from triton_ops._runtime.devices import card_of
+
 Config = Mapping[str, int]
-Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 TABLES = Path(__file__).with_name("tuned")
 TUNABLES: dict[str, Tunable] = {}
 
 _overrides: dict[str, Config] = {}
-_plan_caches: list[Any] = []
 
 
 class Tunable:
@@ -41,14 +41,6 @@ class Tunable:
         return _overrides.get(self.name) or _winners(device).get(self.name, self.default)
 
 
-def architecture(device: torch.device) -> str:
-    """`"sm_90"`, `"gfx942"` and so on, or the device's type where it is no GPU."""
-    if device.type != "cuda":
-        return device.type
-    card = torch.cuda.get_device_properties(device)
-    return card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-
-
 def read_table(name: str) -> dict[str, Config]:
     """The committed winners for an architecture, if it has been tuned."""
     path = TABLES / f"{name}.json"
@@ -57,14 +49,7 @@ def read_table(name: str) -> dict[str, Config]:
 
 @functools.cache
 def _winners(device: torch.device) -> dict[str, Config]:
-    return read_table(architecture(device))
-
-
-def plan_cache(planner: Planner) -> Planner:
-    """Remember a function of shapes, strides and `Tunable`s, until `overridden` changes those."""
-    cached = functools.lru_cache(maxsize=4096)(planner)
-    _plan_caches.append(cached)
-    return cast(Planner, cached)
+    return read_table(card_of(device).architecture) if device.type == "cuda" else {}
 
 
 @contextlib.contextmanager
@@ -81,5 +66,4 @@ def overridden(configs: Mapping[str, Config]) -> Iterator[None]:
 def _replace_overrides(configs: Mapping[str, Config]) -> None:
     _overrides.clear()
     _overrides.update(configs)
-    for cache in _plan_caches:
-        cache.cache_clear()
+    replay.forget()

@@ -25,7 +25,7 @@ from triton_ops._runtime.layout import (
     vector_multiple,
 )
 from triton_ops._runtime.library import operator
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.kernels.blocks import known_multiple
 from triton_ops.kernels.images import image_strides, in_format
 
@@ -137,7 +137,6 @@ class _Plan(NamedTuple):
     meta: dict[str, Any]
 
 
-@plan_cache
 def _plan(
     source: Layout, device: torch.device, shape: Ints, fractal: bool, pack: bool, row_major: bool
 ) -> _Plan:

@@ -16,7 +16,7 @@ from triton_ops._runtime.dtypes import compute_dtype, index_dtype
 from triton_ops._runtime.language import jit, tl
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import Ints, ceil_div, vector_multiple
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.formulas.cells import lstm, lstm_gradients
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.blocks import known_multiple, store, widen
@@ -171,7 +171,6 @@ class _Plan(NamedTuple):
     meta: dict[str, Any]
 
 
-@plan_cache
 def _plan(
     tunable: Tunable,
     shape: Ints,

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _ADAMAX = Rule(updates.adamax, updates.adamax_coefficients)
 _ADAMW = Rule(updates.adamw, updates.adamw_coefficients)
+_ADAMAX_SLOTS = Slot("exp_avg"), Slot("exp_inf")
+_ADAMW_SLOTS = Slot("exp_avg"), Slot("exp_avg_sq"), Slot("max_exp_avg_sq")
 
 
 class _AdamFamily(FusedOptimizer):
@@ -77,7 +79,7 @@ class Adamax(_AdamFamily):
         checks.one_of("eps_mode", group["eps_mode"], ("torch", "tensorflow"))
 
     def _slots(self, group: Group) -> tuple[Slot, ...]:
-        return Slot("exp_avg"), Slot("exp_inf")
+        return _ADAMAX_SLOTS
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
         eps = (group["eps"], 0.0) if group["eps_mode"] == "torch" else (0.0, group["eps"])
@@ -110,9 +112,7 @@ class AdamW(_AdamFamily):
         super().__init__(params, own | {"amsgrad": amsgrad, "foreach": foreach}, options)
 
     def _slots(self, group: Group) -> tuple[Slot, ...]:
-        return (Slot("exp_avg"), Slot("exp_avg_sq"), Slot("max_exp_avg_sq"))[
-            : 3 if group["amsgrad"] else 2
-        ]
+        return _ADAMW_SLOTS[: 3 if group["amsgrad"] else 2]
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
         return _ADAMW, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])

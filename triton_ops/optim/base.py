@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from triton_ops._runtime.launch import capturing
-from triton_ops.kernels.multi_tensor.batch import Entry
+from triton_ops._runtime.devices import capturing
+from triton_ops._runtime.torch_compat import never_traced, outside_compiled_graphs, set_grad_enabled
 from triton_ops.kernels.multi_tensor.settings import Hyperparameter, Rule, Scaling, Settings
 from triton_ops.kernels.segments import RowGradients
 from triton_ops.optim import sharding
@@ -26,7 +25,7 @@ from triton_ops.optim.options import (
     check_parameter,
     spell_out_options,
 )
-from triton_ops.optim.planning import Job, Planner, Request, any_sparse
+from triton_ops.optim.planning import Job, Native, Planner, Request, any_sparse
 from triton_ops.optim.sparse import sparse_job
 from triton_ops.optim.state import Schema, Slot, State
 
@@ -76,7 +75,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The formulas, and the arguments of their coefficients after t."""
         raise NotImplementedError
 
-    def _native(self, group: Group) -> Callable[[Sequence[Entry]], None] | None:
+    def _native(self, group: Group) -> Native | None:
         """PyTorch's own step for CPU tensors, where it gives the same results."""
         return None
 
@@ -146,11 +145,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        # Pointer tables cannot be traced, and there is nothing left in a step to fuse.
+        (_outside_the_graph if torch.compiler.is_compiling() else FusedOptimizer._step)(self)
         return loss
 
-    # Pointer tables cannot be traced, and there is nothing left in a step to fuse.
-    @_disable_dynamo
+    @never_traced
     def _step(self) -> None:
         if self._in_backward is not None:
             self._in_backward._before_step()
@@ -158,7 +157,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             parameters = group["params"]
             gradients = list(map(_gradient_of, parameters))
-            if any(g is None for g in gradients):
+            if type(None) in set(map(type, gradients)):
                 parameters = [
                     p for p, g in zip(parameters, gradients, strict=True) if g is not None
                 ]
@@ -170,15 +169,20 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _update(self, work: Iterable[Work]) -> None:
         """Check everything, and only then write anything."""
+        recording = torch.is_grad_enabled()
         # DDP calls `step_in_backward` from threads of its own.
-        with self._lock, torch.set_grad_enabled(bool(self.defaults["differentiable"])):
-            fresh: dict[Tensor, State] = {}
-            jobs = [job for each in work for job in self._jobs(*each, fresh)]
-            scaling = self._scaling(jobs)
-            for parameter, state in fresh.items():
-                self.state[parameter].update(state)
-            for job in jobs:
-                job.run(scaling)
+        with self._lock:
+            set_grad_enabled(bool(self.defaults["differentiable"]))
+            try:
+                fresh: dict[Tensor, State] = {}
+                jobs = [job for each in work for job in self._jobs(*each, fresh)]
+                scaling = self._scaling(jobs)
+                for parameter, state in fresh.items():
+                    self.state[parameter].update(state)
+                for job in jobs:
+                    job.run(scaling)
+            finally:
+                set_grad_enabled(recording)
 
     def _jobs(
         self,
@@ -197,13 +201,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         request, jobs = self._request(group), []
         if isinstance(gradients[0], RowGradients):
             return [sparse_job(request, parameters[0], gradients[0], self.state, fresh)]
+        if job := self._planner.known_job(request, parameters, gradients, self.state):
+            return [job]
         if any_sparse(gradients):
             pairs = list(zip(parameters, gradients, strict=True))
             jobs = [sparse_job(request, p, g, self.state, fresh) for p, g in pairs if g.is_sparse]
             parameters = [p for p, g in pairs if not g.is_sparse]
             gradients = [g for g in gradients if not g.is_sparse]
         if parameters:
-            jobs.append(self._planner.dense_job(request, parameters, gradients, self.state, fresh))
+            dense = (request, parameters, gradients, self.state)
+            known = self._planner.known_job(*dense) if jobs else None
+            jobs.append(known or self._planner.new_job(*dense, fresh))
         return jobs
 
     def _request(self, group: Group) -> Request:
@@ -213,10 +221,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         settings = Settings(
             rule, hyperparameters, group["maximize"], stochastic, seed, group["max_grad_norm"]
         )
-        numbers = not any(isinstance(each, Tensor) for each in hyperparameters)
-        native = (
-            self._native(group) if numbers and group["lr"] and not group["differentiable"] else None
-        )
         check = functools.partial(self._check_parameter, group)
         return Request(
             type(self).__name__,
@@ -224,7 +228,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._schema(group),
             group["differentiable"],
             check,
-            native,
+            functools.partial(self._native_step, group, hyperparameters),
+        )
+
+    def _native_step(
+        self, group: Group, hyperparameters: Sequence[Hyperparameter]
+    ) -> Native | None:
+        numbers = not any(isinstance(each, Tensor) for each in hyperparameters)
+        return (
+            self._native(group) if numbers and group["lr"] and not group["differentiable"] else None
         )
 
     def _schema(self, group: Group) -> Schema:
@@ -252,3 +264,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _check_parameter(self, group: Group, parameter: Tensor) -> None:
         check_parameter(type(self).__name__, parameter, group, self._TAKES_COMPLEX)
+
+
+_outside_the_graph = outside_compiled_graphs(FusedOptimizer._step)

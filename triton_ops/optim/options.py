@@ -71,13 +71,18 @@ class Checks:
             raise ValueError(f"Invalid {label}: {value!r}; it must be {wanted}")
 
     def not_negative(self, label: str, value: Any) -> None:
-        self.require(label, value, lambda x: 0 <= x < math.inf, "finite and at least 0")
+        # Every step checks every group, so the usual case comes first.
+        if type(value) is not float or not 0 <= value < math.inf:
+            self.require(label, value, lambda x: 0 <= x < math.inf, "finite and at least 0")
 
     def betas(self, betas: Any) -> None:
         if not hasattr(betas, "__len__") or len(betas) != 2:
             raise ValueError(f"Invalid betas: {betas!r}; there must be two")
         for i, beta in enumerate(betas):
-            self.require(f"beta parameter at index {i}", beta, lambda x: 0 <= x < 1, "in [0, 1)")
+            if type(beta) is not float or not 0 <= beta < 1:
+                self.require(
+                    f"beta parameter at index {i}", beta, lambda x: 0 <= x < 1, "in [0, 1)"
+                )
 
     def one_of(self, label: str, value: Any, allowed: tuple[Any, ...]) -> None:
         if value not in allowed:

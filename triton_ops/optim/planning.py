@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import chosen_backend, uses_kernels
+from triton_ops._runtime.backend import backend_key, uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, check_writable, common_device
+from triton_ops._runtime.devices import capturing
 from triton_ops._runtime.dtypes import FLOATS
-from triton_ops._runtime.launch import capturing
+from triton_ops._runtime.recording import Indirect
 from triton_ops.kernels.multi_tensor.batch import Batch, Entry
 from triton_ops.kernels.multi_tensor.settings import Scaling, Settings
 from triton_ops.optim import plain
@@ -32,6 +32,8 @@ _step_of = itemgetter("step")
 _is_sparse = attrgetter("is_sparse")
 _ORDINARY = {Tensor, torch.nn.Parameter}
 
+Native = Callable[[Sequence[Entry]], None]
+
 
 class Job(Protocol):
     """Part of a step, with every check behind it."""
@@ -42,14 +44,14 @@ class Job(Protocol):
 
 
 class Request(NamedTuple):
-    """What a group asks for. `native` is PyTorch's own step, where it has the same rule."""
+    """What a group asks for. `native` gives PyTorch's own step, where it has the same rule."""
 
     optimizer: str
     settings: Settings
     schema: Schema
     differentiable: bool
     check: Callable[[Tensor], None]
-    native: Callable[[Sequence[Entry]], None] | None
+    native: Callable[[], Native | None]
 
 
 class _Part(NamedTuple):
@@ -67,21 +69,50 @@ class _Plan(NamedTuple):
 
 
 class _Tensors(NamedTuple):
-    """This rank's share of a group's tensors. `written` is the weights, then all the state."""
+    """This rank's share of a group's tensors. `written` is the weights, then all the state.
+
+    `everything` is those, the gradients, and the step counts.
+    """
 
     written: list[Tensor]
     gradients: list[Tensor]
-    steps: list[Tensor]
+    everything: Indirect
+    gradient_addresses: list[int]
+    key: tuple[Any, ...]
+    wrapped: bool
 
 
 class Planner:
-    """Remembers plans by the addresses of the tensors, so a stale pointer cannot be looked up."""
+    """Remembers plans by the addresses of the weights, and checks the rest before each use."""
 
     def __init__(self) -> None:
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._captured: list[_Plan] = []
+        # Whether any parameter so far was a DTensor or another subclass.
+        self._wrapped = False
 
-    def dense_job(
+    def known_job(
+        self,
+        request: Request,
+        parameters: list[Tensor],
+        gradients: list[Tensor],
+        state: Mapping[Tensor, State],
+    ) -> Job | None:
+        """The job of an earlier step, if all its tensors are where and as they were."""
+        if capturing(parameters[0].device):
+            return None
+        states: Any = list(map(state.get, parameters))
+        try:
+            tensors = _gathered(request, parameters, gradients, states, self._wrapped)
+        except (KeyError, TypeError, RuntimeError):
+            # A sparse gradient, or state that is missing or no tensor, which `prepared` sees to.
+            return None
+        plan = self._plans.get(tensors.key)
+        if plan is None or not plan.still_fits(tensors.everything):
+            return None
+        return _DenseJob(request, plan.parts, tensors, parameters, states)
+
+    def new_job(
         self,
         request: Request,
         parameters: list[Tensor],
@@ -89,30 +120,21 @@ class Planner:
         state: Mapping[Tensor, State],
         fresh: dict[Tensor, State],
     ) -> Job:
-        """State that had to be made or mended goes in `fresh`."""
-        if _any_wrapped(parameters):
-            gradients = list(map(placed_like, gradients, parameters))
-        recording = capturing(parameters[0].device)
-        states: Any = list(map(state.get, parameters))
-        try:
-            tensors = _gathered(request.schema, parameters, gradients, states)
-            plan = self._plans.get(_key(request, tensors))
-        except (KeyError, TypeError, RuntimeError):
-            # State that is missing or no tensor; `prepared` makes it, or says what is wrong.
-            plan = None
-        if recording or plan is None or not plan.still_fits(*chain(*tensors)):
-            pairs = zip(parameters, gradients, strict=True)
-            states = [prepared(request, *pair, state, fresh) for pair in pairs]
-            gradients = [g.resolve_conj().resolve_neg() for g in gradients]
-            tensors = _gathered(request.schema, parameters, gradients, states)
-            parts = _divided(request, parameters, gradients, states)
-            plan = _Plan(guard(list(chain(*tensors))), parts, len(parameters))
-            if recording:
-                # Its tables are filled only when the graph is replayed.
-                self._captured.append(plan)
-            else:
-                self._remember(_key(request, tensors), plan, len(state) + len(fresh))
-        return _DenseJob(request, plan.parts, tensors, parameters, gradients, states)
+        """Check and plan a dense step. State that had to be made or mended goes in `fresh`."""
+        self._wrapped |= not _ORDINARY.issuperset(map(type, parameters))
+        gradients = list(map(placed_like, gradients, parameters))
+        pairs = zip(parameters, gradients, strict=True)
+        states = [prepared(request, *pair, state, fresh) for pair in pairs]
+        gradients = [g.resolve_conj().resolve_neg() for g in gradients]
+        parts = _divided(request, parameters, gradients, states)
+        tensors = _gathered(request, parameters, gradients, states, self._wrapped)
+        plan = _Plan(guard(tensors.everything, len(parameters)), parts, len(parameters))
+        if capturing(parameters[0].device):
+            # Its tables are filled only when the graph is replayed.
+            self._captured.append(plan)
+        else:
+            self._remember(tensors.key, plan, len(state) + len(fresh))
+        return _DenseJob(request, parts, tensors, parameters, states)
 
     def _remember(self, key: tuple[Any, ...], plan: _Plan, parameters: int) -> None:
         """Keep enough for a few patterns of missing gradients, and drop the oldest."""
@@ -120,10 +142,6 @@ class Planner:
         held = sum(each.size for each in self._plans.values())
         while held > 4 * parameters and len(self._plans) > 1:
             held -= self._plans.pop(next(iter(self._plans))).size
-
-
-def _any_wrapped(parameters: list[Tensor]) -> bool:
-    return not set(map(type, parameters)) <= _ORDINARY
 
 
 def any_sparse(gradients: Sequence[Tensor]) -> bool:
@@ -176,26 +194,27 @@ def entry_of(schema: Schema, parameter: Tensor, gradient: Any, state: State) -> 
 
 
 def _gathered(
-    schema: Schema, parameters: list[Tensor], gradients: list[Tensor], states: list[State]
+    request: Request,
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    states: list[State],
+    wrapped: bool,
 ) -> _Tensors:
-    written = parameters.copy()
+    schema, written = request.schema, parameters.copy()
     for slot in schema.slots:
         written += map(itemgetter(slot.key), states)
     if schema.kahan:
         written += [state[COMPENSATION] for state in states if COMPENSATION in state]
-    if _any_wrapped(parameters):
-        written, gradients = list(map(local, written)), list(map(local, gradients))
-    return _Tensors(written, gradients, list(map(_step_of, states)))
-
-
-def _key(request: Request, tensors: _Tensors) -> tuple[Any, ...]:
-    choices = (
-        chosen_backend(),
-        request.schema,
-        request.settings.stochastic,
-        request.differentiable,
-    )
-    return (choices, *map(Tensor.data_ptr, tensors.written), *map(Tensor.data_ptr, tensors.steps))
+    if wrapped:
+        written = list(map(local, written))
+        gradients = list(map(local, map(placed_like, gradients, parameters)))
+    addresses = list(map(Tensor.data_ptr, gradients))
+    everything = Indirect(written)
+    everything += gradients
+    everything += map(_step_of, states)
+    choices = (backend_key(), schema, request.settings.stochastic, request.differentiable)
+    key = (choices, *map(Tensor.data_ptr, written[: len(parameters)]))
+    return _Tensors(written, gradients, everything, addresses, key, wrapped)
 
 
 def _divided(
@@ -240,41 +259,41 @@ class _DenseJob(NamedTuple):
     parts: list[_Part]
     tensors: _Tensors
     parameters: list[Tensor]
-    gradients: list[Tensor]
     states: list[State]
 
     def square_sums(self) -> Iterator[tuple[Spread, Tensor]]:
         for part in self.parts:
             if part.batch:
-                yield part.spread, self._aimed(part).square_sum(self.tensors.gradients)
+                yield part.spread, self._aimed(part).square_sum(self.tensors.everything)
             else:
                 yield from (
                     (part.spread, plain.square_sum(e.gradient)) for e in self._entries(part)
                 )
 
     def run(self, scaling: Scaling) -> None:
-        written, gradients, steps = self.tensors
+        tensors, launched = self.tensors, False
         for part in self.parts:
             if part.batch:
-                self._aimed(part).update(self.request.settings, scaling, written + gradients, steps)
+                self._aimed(part).update(self.request.settings, scaling, tensors.everything)
+                launched = True
             else:
                 self._run_plain(part, scaling)
-        if any(part.batch for part in self.parts):
-            torch.autograd.graph.increment_version(written)
-        if _any_wrapped(self.parameters):
+        if launched:
+            torch.autograd.graph.increment_version(tensors.written)
+        if tensors.wrapped:
             torch.autograd.graph.increment_version(self.parameters)
 
     def _aimed(self, part: _Part) -> Any:
-        gradients = self.tensors.gradients
+        addresses = self.tensors.gradient_addresses
         if len(self.parts) > 1:
-            gradients = [gradients[i] for i in part.indices]
-        part.batch.point_at(list(map(Tensor.data_ptr, gradients)))  # type: ignore[union-attr]
+            addresses = [addresses[i] for i in part.indices]
+        part.batch.point_at(addresses)  # type: ignore[union-attr]
         return part.batch
 
     def _entries(self, part: _Part) -> list[Entry]:
         schema = self.request.schema
         return [
-            entry_of(schema, self.parameters[i], self.gradients[i], self.states[i])
+            entry_of(schema, self.parameters[i], self.tensors.gradients[i], self.states[i])
             for i in part.indices
         ]
 
@@ -283,8 +302,8 @@ class _DenseJob(NamedTuple):
         first = entries[0]
         dtypes = {t.dtype for t in (*first.operands, first.gradient)}
         ordinary = first.gradient.is_cpu and dtypes in ({torch.float32}, {torch.float64})
-        if request.native and ordinary and all(each is None for each in scaling):
-            request.native(entries)
+        if ordinary and all(each is None for each in scaling) and (native := request.native()):
+            native(entries)
             return
         kahan = COMPENSATION in request.schema.keys(self.parameters[part.indices[0]])
         for entry in entries:

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton_ops._runtime.language import jit, tl
 from triton_ops._runtime.launch import allocate
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.traced_float import as_float
 from triton_ops.formulas.batch_norm import inverse_deviation
 from triton_ops.formulas.elementary import divide
 from triton_ops.kernels.batch_norm.tiles import (
@@ -205,6 +206,8 @@ def coefficients(
         walk.run(moments_kernel, operand(x, channels_last), parts, batches)
     table = allocate((4, channels), compute, device)
     vectors = map(vector, (weight, bias, running_mean, running_var))
-    rate = (batches, 0.0) if momentum is None else (None, float(momentum))
-    finish(coefficients_kernel, channels, device, table, parts, *vectors, *rate, float(eps), length)
+    rate = (batches, 0.0) if momentum is None else (None, as_float(momentum))
+    finish(
+        coefficients_kernel, channels, device, table, parts, *vectors, *rate, as_float(eps), length
+    )
     return table

@@ -13,7 +13,7 @@ from triton_ops._runtime.dtypes import index_dtype
 from triton_ops._runtime.language import JitFunction
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import Ints, ceil_div, ceil_power_of_2, vector_multiple
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 
 # The values of the constants in `tiles`.
 _PIXELS, _IMAGES, _PLANES = range(3)
@@ -173,7 +173,6 @@ class Walk(NamedTuple):
         launch(kernel, self.grid, self.device, *args, *self.sizes, INDEX=index_dtype(reach), **meta)
 
 
-@plan_cache
 def plan_walk(
     tunable: Tunable, shape: Ints, channels_last: bool, device: torch.device, summing: bool
 ) -> Walk:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.dtypes import compute_dtype
-from triton_ops._runtime.launch import allocate, launch
+from triton_ops._runtime.launch import allocate, allocate_as, launch
 from triton_ops._runtime.layout import Layout
 from triton_ops._runtime.library import operator
 from triton_ops.formulas.elementary import identity
@@ -17,14 +17,10 @@ from triton_ops.kernels.fake_quant.plan import Plan, matrix_of, plan
 from triton_ops.kernels.pointwise import map_into
 
 
-def _dense(layout: Layout, device: torch.device) -> Tensor:
-    return allocate(layout.shape, layout.dtype, device, layout.strides)
-
-
 def _readable(tensor: Tensor, planned: Plan) -> Tensor:
     if not planned.needs_copy:
         return tensor
-    copy = _dense(planned.matrix.layout, tensor.device)
+    copy = allocate_as(planned.matrix.layout, tensor.device)
     map_into([copy], (identity,), [tensor], compute_dtype(tensor.dtype))
     return copy
 
@@ -33,8 +29,7 @@ def _from(tensor: Tensor | None, offset: int) -> Tensor | None:
     """The rest of a single row, `offset` elements into its memory."""
     if tensor is None or offset == 0:
         return tensor
-    count = Layout.of(tensor).reach + 1 - offset
-    return tensor.as_strided((count,), (1,), tensor.storage_offset() + offset)
+    return tensor.as_strided((Layout.of(tensor).reach + 1,), (1,))[offset:]
 
 
 def _fake_quantise(
@@ -53,7 +48,7 @@ def quantise(
     device, layout = x.device, Layout.of(x)
     planned = plan(layout, axis, layout.strides, bits, device)
     matrix, x = planned.matrix, _readable(x, planned)
-    y = _dense(matrix.layout, device)
+    y = allocate_as(matrix.layout, device)
     marks = allocate(planned.marks_shape, torch.uint8, device)
     limits = (matrix.channels, *((low.stride(0), high.stride(0)) if low.dim() else (0, 0)))
     for left, _, grid, geometry, meta in planned.pieces:
@@ -84,7 +79,7 @@ def route(
     like = Layout(tuple(g.shape), tuple(strides), g.dtype)
     planned = plan(like, axis, g.stride(), bits, device)
     matrix, g = planned.matrix, _readable(g, planned)
-    dx = _dense(like, device) if to_x else None
+    dx = allocate_as(like, device) if to_x else None
     parts = None
     if to_limits:
         repeats = 1 if matrix.by_column else matrix.rows // max(matrix.channels, 1)

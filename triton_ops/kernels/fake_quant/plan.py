@@ -17,7 +17,7 @@ from triton_ops._runtime.layout import (
     memory_order,
     vector_multiple,
 )
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 
 _TUNABLE = Tunable(
     "fake_quant",
@@ -105,7 +105,6 @@ class Plan(NamedTuple):
     walks: int
 
 
-@plan_cache
 def plan(like: Layout, axis: int | None, strides: Ints, bits: int, device: torch.device) -> Plan:
     """The launches that read a tensor with `strides`, and write one that lies as `like` does."""
     matrix, config = matrix_of(like, axis), _TUNABLE.on(device)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.checks import check_indices
+from triton_ops._runtime.devices import on_host
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
 from triton_ops._runtime.language import jit, tl
 from triton_ops._runtime.launch import ASSERTING, allocate, launch
 from triton_ops._runtime.layout import Layout, ceil_div
 from triton_ops._runtime.library import operator
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.recording import on_every_call
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.indexing.bag_kernels import bag_kernel
 from triton_ops.kernels.pointwise import map_into
@@ -47,7 +49,7 @@ def _fake_sums(table: Tensor, indices: Tensor, offsets: Any, *rest: Any) -> tupl
     return table.new_empty(bags, table.shape[1]), sizes
 
 
-@operator("bag_sums", _fake_sums)
+@operator("bag_sums", _fake_sums, has_plain_path=True)
 def bag_sums(
     table: Tensor,
     indices: Tensor,
@@ -64,7 +66,7 @@ def bag_sums(
     if height == 0 and indices.numel():
         raise RuntimeError("embedding_bag: input has indices, but weight has no rows")
     check_indices("embedding_bag", "index", indices, 0, height, error=RuntimeError)
-    if offsets is not None:
+    if offsets is not None and on_host(offsets) and offsets.numel():
         _check_offsets(offsets, indices.numel())
     if bags == 0 or width == 0 or indices.numel() == 0:
         return table.new_zeros(bags, width), table.new_zeros(bags * mean, dtype=compute)
@@ -95,10 +97,9 @@ def _over_size(total: tl.tensor, size: tl.tensor) -> tl.tensor:
     return total / tl.maximum(size, 1)
 
 
+@on_every_call
 def _check_offsets(offsets: Tensor, count: int) -> None:
     """As `check_indices`, this leaves a GPU's tensors to the kernel."""
-    if not offsets.is_cpu or offsets.numel() == 0:
-        return
     starts = offsets.numpy()
     if starts[0] != 0:
         raise RuntimeError(f"embedding_bag: offsets[0] has to be 0, but got {starts[0]}")
@@ -147,7 +148,6 @@ class _Plan(NamedTuple):
     meta: dict[str, Any]
 
 
-@plan_cache
 def _plan(layouts: tuple[Any, ...], bags: int, device: torch.device) -> _Plan:
     table, indices, offsets, weights = layouts
     config, matrix, count = _BAGS.on(device), Matrix.of(table, 0, 1), indices.numel

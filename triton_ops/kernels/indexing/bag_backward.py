@@ -11,7 +11,7 @@ from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import Layout, ceil_div
 from triton_ops._runtime.library import operator
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.kernels.indexing.bag_kernels import owners_kernel, weight_gradient_kernel
 from triton_ops.kernels.segments import RowGradients
 from triton_ops.kernels.segments.numbering import Matrix, axes_of, tile_columns
@@ -33,7 +33,7 @@ def _fake_owners(offsets: Tensor, sizes: Tensor, count: int, bags: int, mean: bo
     return offsets.new_empty(count, dtype=_owner_dtype(bags)), sizes.new_empty(count if mean else 0)
 
 
-@operator("bag_owners", _fake_owners)
+@operator("bag_owners", _fake_owners, has_plain_path=True)
 def bag_owners(
     offsets: Tensor, sizes: Tensor, count: int, bags: int, mean: bool, kernels: bool
 ) -> tuple[Tensor, Tensor]:
@@ -68,7 +68,11 @@ def composed_weight_gradient(table: Tensor, gradients: RowGradients) -> Tensor:
     return products.sum(1).reshape(gradients.indices.shape).to(table.dtype)
 
 
-@operator("bag_weight_gradient", lambda table, indices, *_: table.new_empty(indices.shape))
+@operator(
+    "bag_weight_gradient",
+    lambda table, indices, *_: table.new_empty(indices.shape),
+    has_plain_path=True,
+)
 def weight_gradient(
     table: Tensor,
     indices: Tensor,
@@ -90,7 +94,6 @@ def weight_gradient(
     return out
 
 
-@plan_cache
 def _plan(
     table: Layout, indices: Layout, values: Layout, entry_axes: int, device: torch.device
 ) -> tuple[tuple[int], tuple[Any, ...], dict[str, Any]]:

@@ -13,7 +13,7 @@ from triton_ops._runtime.language import jit, tl
 from triton_ops._runtime.launch import ASSERTING, allocate, launch
 from triton_ops._runtime.layout import Ints, Layout, ceil_div, dense_layout
 from triton_ops._runtime.library import operator
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.kernels.blocks import known_multiple, narrow, widen
 from triton_ops.kernels.segments.numbering import Matrix, axes_of, locate, tile_columns
 
@@ -104,7 +104,6 @@ class _Plan(NamedTuple):
     meta: dict[str, Any]
 
 
-@plan_cache
 def _plan(table: Layout, indices: Layout, first: int, last: int, device: torch.device) -> _Plan:
     shape = (*table.shape[:first], *indices.shape, *table.shape[last:])
     out = dense_layout(shape, table.dtype, [])
@@ -138,7 +137,7 @@ def _fake_gather(_: str, table: Tensor, indices: Tensor, dim: int | None, *rest:
     return table.new_empty((*table.shape[:dim], *indices.shape, *table.shape[dim + 1 :]))
 
 
-@operator("gather", _fake_gather)
+@operator("gather", _fake_gather, has_plain_path=True)
 def gather(
     name: str, table: Tensor, indices: Tensor, dim: int | None, wraps: bool, kernels: bool
 ) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.replay import replayed
 from triton_ops.kernels.indexing.gather import copy_rows
 from triton_ops.kernels.segments import RowGradients, dense_gradient
 
@@ -40,7 +41,7 @@ def _fake_dense(indices: Tensor, values: Tensor, *rest: Any) -> Tensor:
     return values.new_empty((*shape[:dim], gradients.height, *shape[dim:]))
 
 
-@operator("table_gradient", _fake_dense)
+@operator("table_gradient", _fake_dense, has_plain_path=True)
 def dense(
     indices: Tensor,
     values: Tensor,
@@ -57,6 +58,7 @@ def dense(
     return (dense_gradient if kernels else composed_dense)(gradients, dim)
 
 
+@replayed
 def sparse_rows(gradients: RowGradients) -> Tensor:
     """The indices of the sparse gradient, one for each entry.
 
@@ -85,6 +87,13 @@ def sparse_values(gradients: RowGradients, kernels: bool) -> Tensor:
         if values.is_cpu and sources is not None:
             return terms.index_fill_(0, (rows < 0).nonzero()[:, 0], 0).to(values.dtype)
         return torch.where(rows[:, None] < 0, 0, terms).to(values.dtype)
+    return _gathered_values(gradients)
+
+
+@replayed
+def _gathered_values(gradients: RowGradients) -> Tensor:
+    indices, values, _, padding_idx, sources, weights, _ = gradients
+    count = indices.numel()
     sources = torch.arange(count, device=values.device) if sources is None else sources.flatten()
     if padding_idx >= 0:
         sources = sources.masked_fill(indices.flatten() == padding_idx, -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from torch import Tensor
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype
 from triton_ops._runtime.language import jit, tl
 from triton_ops._runtime.layout import Layout
+from triton_ops._runtime.replay import replayed
 from triton_ops.kernels.multi_tensor.batch import Entry, arithmetic_dtype
 from triton_ops.kernels.multi_tensor.device import LIVE, apply_rule
-from triton_ops.kernels.multi_tensor.settings import Scaling, Settings, advance, recipe
+from triton_ops.kernels.multi_tensor.settings import Scaling, Settings, advance, recipe, unflattened
 from triton_ops.kernels.segments import RowGradients, dense_gradient, sum_rows
 from triton_ops.kernels.segments.numbering import Matrix, locate
 
@@ -51,13 +53,25 @@ def update_rows(
 ) -> None:
     """Update the rows that `gradients` name, which may span several leading axes."""
     operands, _, step, _ = entry
+    _step_rows(tuple(operands), step, gradients, kahan, *settings.flattened(), *scaling)
+
+
+@replayed
+def _step_rows(
+    operands: tuple[Tensor, ...],
+    step: Tensor,
+    gradients: RowGradients,
+    kahan: bool,
+    *rest: Any,
+) -> None:
+    settings, scaling = unflattened(rest)
     row_axes = operands[0].dim() - len(gradients.row_shape)
     matrices = [Matrix.of(Layout.of(each), 0, row_axes) for each in operands]
     compute = arithmetic_dtype(operands)
     scalars, keys = advance(step, TRITON_DTYPES[step.dtype], compute, settings, scaling)
     arguments = (
         recipe(settings.rule, kahan),
-        tuple(operands),
+        operands,
         tuple(each.rows for each in matrices),
         tuple(each.columns for each in matrices),
         gradients.width,
@@ -68,6 +82,7 @@ def update_rows(
     sum_rows(gradients, _update_rows, arguments, asserting=True)
 
 
+@replayed
 def square_sum(gradients: RowGradients) -> Tensor:
     """Of the gradient of a COO tensor, whose repeats are summed first, into as many rows."""
     indices, values = gradients.indices.contiguous(), gradients.values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ from torch import Tensor
 from triton_ops._runtime.language import JitFunction, tl
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import ceil_div
+from triton_ops._runtime.recording import Constant
+from triton_ops._runtime.torch_compat import without_modes
+from triton_ops._runtime.traced_float import as_float
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.multi_tensor.device import MAX_HYPERPARAMETERS, SCALARS, advance_kernel
 
@@ -20,12 +24,17 @@ Hyperparameter = float | Tensor
 _TENSORS_PER_PROGRAM = 128
 
 
-class Rule(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Rule(Constant):
     """A pair of formulas from `formulas.updates`."""
 
     update: JitFunction
     coefficients: JitFunction
     reads_weights: bool = True
+
+    def __hash__(self) -> int:
+        # Hashing a jit function takes a lock.
+        return hash(self.update.fn)
 
 
 class Settings(NamedTuple):
@@ -38,6 +47,15 @@ class Settings(NamedTuple):
     seed: int
     max_grad_norm: float | None
 
+    def flattened(self) -> list[Any]:
+        """As arguments of a `replayed` function, with floats for all but a GPU's tensors."""
+        limit = self.max_grad_norm and float(self.max_grad_norm)
+        found = [self.rule, self.maximize, self.stochastic, self.seed, limit]
+        for each in self.hyperparameters:
+            kept = type(each) is float or (isinstance(each, Tensor) and not each.is_cpu)
+            found.append(each if kept else float(each))
+        return found
+
 
 class Scaling(NamedTuple):
     """Scalars on the device that are known only as the step runs. The norm is the unscaled one."""
@@ -45,6 +63,12 @@ class Scaling(NamedTuple):
     loss_scale: Tensor | None = None
     found_inf: Tensor | None = None
     grad_norm: Tensor | None = None
+
+
+def unflattened(arguments: Sequence[Any]) -> tuple[Settings, Scaling]:
+    """From `Settings.flattened()`, followed by the fields of a `Scaling`."""
+    (rule, *options), hyperparameters = arguments[:5], tuple(arguments[5:-3])
+    return Settings(rule, hyperparameters, *options), Scaling(*arguments[-3:])
 
 
 class Recipe(NamedTuple):
@@ -58,8 +82,9 @@ class Recipe(NamedTuple):
 
 @functools.cache
 def recipe(rule: Rule, kahan: bool) -> Recipe:
-    ones = [torch.ones((), device="cpu")] * rule.coefficients.fn.__code__.co_argcount
-    count = len(on_torch(rule.coefficients)(*ones))
+    with without_modes():
+        ones = [torch.ones((), device="cpu")] * rule.coefficients.fn.__code__.co_argcount
+        count = len(on_torch(rule.coefficients)(*ones))
     return Recipe(rule.update, *map(tl.constexpr, (count, rule.reads_weights, int(kahan))))
 
 
@@ -88,9 +113,9 @@ def advance(
     tensors: list[Tensor | None] = []
     numbers = [0.0] * MAX_HYPERPARAMETERS
     for i, value in enumerate(settings.hyperparameters):
-        on_device = isinstance(value, Tensor) and not value.is_cpu
+        on_device = isinstance(value, Tensor)
         tensors.append(moved(value, device) if on_device else None)
-        numbers[i] = 0.0 if on_device else float(value)
+        numbers[i] = 0.0 if on_device else as_float(value)
     clipping = settings.max_grad_norm is not None
     launch(
         advance_kernel,
@@ -107,7 +132,7 @@ def advance(
         moved(scaling.loss_scale, device),
         moved(scaling.found_inf, device),
         moved(scaling.grad_norm, device) if clipping else None,
-        float(settings.max_grad_norm or 0.0),
+        settings.max_grad_norm if clipping else 0.0,
         settings.seed,
         indirect=indirect,
         HYPERPARAMETERS=len(tensors),

@@ -1,5 +1,12 @@
 """The pointwise engine: formulas mapped over broadcast operands, and summed into small outputs."""
 
-from triton_ops.kernels.pointwise.plan import Operand, Plan, map_into, plan_map
+from triton_ops.kernels.pointwise.evaluate import (
+    Result,
+    alike,
+    as_operator,
+    evaluate,
+    gradients_to,
+)
+from triton_ops.kernels.pointwise.plan import Operand, map_into
 
-__all__ = ["Operand", "Plan", "map_into", "plan_map"]
+__all__ = ["Operand", "Result", "alike", "as_operator", "evaluate", "gradients_to", "map_into"]

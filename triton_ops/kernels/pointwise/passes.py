@@ -1,8 +1,7 @@
-"""Plans one read of the inputs: which kernel, its geometry, and the partial sums it leaves."""
+"""Runs one read of the inputs: picks the kernel and its geometry, and adds up partial sums."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,10 +16,10 @@ from triton_ops._runtime.layout import (
     Ints,
     Layout,
     ceil_div,
-    dense_layout,
     merged_axes,
     vector_multiple,
 )
+from triton_ops._runtime.traced_float import as_float
 from triton_ops._runtime.tuning import Config, Tunable
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.pointwise.addressing import Side, StrideTable
@@ -49,74 +48,26 @@ _TILED = {
 _FINISH = Tunable("pointwise.finish", {"block": 4096, "warps": 8}, small={"block": 64, "warps": 1})
 
 
-@dataclasses.dataclass(frozen=True)
-class Map:
-    """What to compute. An input that is `None` is a number."""
+class Map(NamedTuple):
+    """What to compute. Inputs and outputs broadcast to `shape`."""
 
     formulas: tuple[JitFunction, ...]
-    inputs: tuple[Layout | None, ...]
-    outputs: tuple[Layout, ...]
+    inputs: Sequence[Tensor | float]
+    outputs: Sequence[Tensor]
     options: tuple[Any, ...]
     compute: torch.dtype
-    device: torch.device
     shape: Ints
+    # Whether the one input is a stack of partial sums.
     finishing: bool = False
-
-    def summed_axes(self, output: Layout) -> frozenset[int]:
-        strides = output.strides_in(self.shape)
-        return frozenset(i for i, size in enumerate(self.shape) if size > 1 and strides[i] == 0)
-
-    def constants(self) -> tuple[Any, ...]:
-        """The options. Triton 3.6 unpacks a tuple of constants, but not a constant tuple."""
-        return tuple(map(tl.constexpr, self.options))
-
-    def config(self, by_width: dict[int, Tunable]) -> Config:
-        tensors = [layout for layout in (*self.inputs, *self.outputs) if layout is not None]
-        _, width = max((layout.numel, layout.dtype.itemsize) for layout in tensors)
-        return by_width[8 if self.compute.itemsize == 8 else min(max(width, 2), 4)].on(self.device)
-
-
-class _Parts(NamedTuple):
-    """Partial sums of one output, and the pass that adds them up."""
-
-    output: int
-    layout: Layout
-    finish: Pass
-
-
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    """One read of the inputs."""
-
-    kernel: JitFunction
-    grid: tuple[int]
-    device: torch.device
-    geometry: tuple[Any, ...]
-    meta: dict[str, Any]
-    parts: tuple[_Parts, ...]
-
-    def run(
-        self, inputs: tuple[Tensor | int, ...], numbers: Sequence[float], outputs: Sequence[Tensor]
-    ) -> None:
-        targets = list(outputs)
-        for output, (shape, strides, dtype), _ in self.parts:
-            targets[output] = allocate(shape, dtype, self.device, strides)
-        arguments = (*self.geometry, inputs, tuple(targets), *numbers)
-        launch(self.kernel, self.grid, self.device, *arguments, **self.meta)
-        for output, _, finish in self.parts:
-            finish.run((targets[output],), NO_NUMBERS, (outputs[output],))
-
-
-NO_NUMBERS = (0.0,) * MAX_NUMBERS
 
 
 class _Loop:
     """The merged axes of a pass. Tensors are numbered as in `layouts`, the largest first."""
 
     def __init__(self, job: Map) -> None:
-        self.job = job
+        self.job, self.device = job, job.outputs[0].device
         everything = (*job.outputs, *job.inputs)
-        present = [(i, layout) for i, layout in enumerate(everything) if layout is not None]
+        present = [(i, Layout.of(t)) for i, t in enumerate(everything) if isinstance(t, Tensor)]
         present.sort(key=lambda item: -item[1].numel)
         self.layouts = [layout for _, layout in present]
         self._numbering = {i: number for number, (i, _) in enumerate(present)}
@@ -153,69 +104,93 @@ class _Loop:
         """How the tensor at `position` of outputs-then-inputs moves."""
         return [step for side in sides for step in side.steps(self._numbering[position])]
 
-    def meta(self, sides: Sequence[Side], config: Config) -> dict[str, Any]:
-        """The constants that both kernels take, but for those about outputs."""
+    def config(self, by_width: dict[int, Tunable]) -> Config:
+        _, width = max((layout.numel, layout.dtype.itemsize) for layout in self.layouts)
+        wide = self.job.compute.itemsize == 8
+        return by_width[8 if wide else min(max(width, 2), 4)].on(self.device)
+
+    def input_terms(self, sides: Sequence[Side]) -> tuple[Any, ...]:
         job, slots = self.job, iter(range(MAX_NUMBERS))
-        input_terms = tuple(
-            next(slots) if layout is None else self.table.terms(self.steps(sides, position))
-            for position, layout in enumerate(job.inputs, start=len(job.outputs))
+        return tuple(
+            self.table.terms(self.steps(sides, position)) if isinstance(t, Tensor) else next(slots)
+            for position, t in enumerate(job.inputs, start=len(job.outputs))
         )
-        return {
-            "INPUT_TERMS": input_terms,
-            "COMPUTE": TRITON_DTYPES[job.compute],
-            "INDEX": index_dtype(max(self.count, *(layout.reach for layout in self.layouts))),
-            "num_warps": config["warps"],
-        }
+
+    def run(
+        self,
+        kernel: JitFunction,
+        programs: int,
+        sizes: tuple[Any, ...],
+        counts: Sequence[Any],
+        parts: Sequence[int],
+        meta: dict[str, Any],
+    ) -> None:
+        """Launch either kernel. Output i is written as `parts[i]` partial sums, then added up."""
+        job, pairs = self.job, zip(self.job.outputs, parts, strict=True)
+        targets = tuple([_stack(out, count, job.compute) for out, count in pairs])
+        # Triton 3.6 cannot hand on a tuple that holds None.
+        tensors = tuple([t if isinstance(t, Tensor) else 0 for t in job.inputs])
+        numbers = [as_float(t) for t in job.inputs if not isinstance(t, Tensor)]
+        numbers += [0.0] * (MAX_NUMBERS - len(numbers))
+        # It unpacks a tuple of constants, but not a constant tuple.
+        options = tuple(map(tl.constexpr, job.options))
+        reach = max(self.count, *(layout.reach for layout in self.layouts))
+        launch(
+            kernel, (programs,), self.device, job.formulas, options, sizes, self.table.strides,
+            *counts, tensors, targets, *numbers,
+            COMPUTE=TRITON_DTYPES[job.compute], INDEX=index_dtype(reach), **meta,
+        )  # fmt: skip
+        for out, stack in zip(job.outputs, targets, strict=True):
+            if stack is not out:
+                run_pass(Map((identity,), (stack,), (out,), (), job.compute, stack.shape, True))
 
 
-def plan_pass(job: Map) -> Pass:
+def run_pass(job: Map) -> None:
     loop = _Loop(job)
     sums = {loop.summed(i) for i in range(len(job.outputs))} - {frozenset()}
     everything = frozenset(range(len(loop.axes)))
     transposed = loop.transposed_axis()
     if not sums and transposed is None and (constant := loop.constant_run()):
-        return _plan_tiled(loop, constant, frozenset())
-    if sums <= {everything} and transposed is None:
-        return _plan_flat(loop)
-    if not sums:
-        return _plan_tiled(loop, frozenset([transposed or 0]), frozenset([0]))
-    # Walking the outer set leaves the inner one to be summed across a warp.
-    *across, along = sorted(sums, key=min)
-    return _plan_tiled(loop, along, across[0] if across else frozenset())
+        _run_tiled(loop, constant, frozenset())
+    elif sums <= {everything} and transposed is None:
+        _run_flat(loop)
+    elif not sums:
+        _run_tiled(loop, frozenset([transposed or 0]), frozenset([0]))
+    else:
+        # Walking the outer set leaves the inner one to be summed across a warp.
+        *across, along = sorted(sums, key=min)
+        _run_tiled(loop, along, across[0] if across else frozenset())
 
 
-def _parts(job: Map, output: int, count: int) -> _Parts:
-    """`count` stacked copies of an output, laid out in its memory order."""
-    target = job.outputs[output]
-    one = dense_layout(target.shape, job.compute, [target])
+def _stack(output: Tensor, count: int, compute: torch.dtype) -> Tensor:
+    """Room for `count` partial sums of an output, each in its memory order. One needs none."""
+    if count == 1:
+        return output
+    target = Layout.of(output)
+    one = target.dense()
     if one.reach != target.reach:
         raise ValueError(f"a summed output must have no gaps, but has strides {target.strides}")
-    stacked = Layout((count, *one.shape), (one.numel, *one.strides), job.compute)
-    finish = Map(
-        (identity,), (stacked,), (target,), (), job.compute, job.device, stacked.shape, True
-    )
-    return _Parts(output, stacked, plan_pass(finish))
+    return allocate((count, *one.shape), compute, output.device, (one.numel, *one.strides))
 
 
-def _plan_flat(loop: _Loop) -> Pass:
+def _run_flat(loop: _Loop) -> None:
     job, side = loop.job, Side(loop.axes, 0)
-    config = _FINISH.on(job.device) if job.finishing else job.config(_FLAT)
-    programs = ceil_div(loop.count, config["block"])
-    outputs = range(len(job.outputs))
-    meta = loop.meta([side], config) | {
+    config = _FINISH.on(loop.device) if job.finishing else loop.config(_FLAT)
+    programs, outputs = ceil_div(loop.count, config["block"]), range(len(job.outputs))
+    meta = {
+        "INPUT_TERMS": loop.input_terms([side]),
         "OUTPUT_TERMS": tuple(loop.table.terms(loop.steps([side], i) or [(0, 1)]) for i in outputs),
         "FATES": tuple(ALONG if loop.summed(i) else KEPT for i in outputs),
         "MULTIPLE": vector_multiple(side.sizes[0]) if side.sizes else 1,
         "BLOCK": config["block"],
+        "num_warps": config["warps"],
     }
-    parts = tuple(_parts(job, i, programs) for i in outputs if loop.summed(i) and programs > 1)
-    geometry = (job.formulas, job.constants(), side.sizes, loop.table.strides, loop.count)
-    return Pass(flat_kernel, (programs,), job.device, geometry, meta, parts)
+    parts = [programs if loop.summed(i) else 1 for i in outputs]
+    loop.run(flat_kernel, programs, side.sizes, (loop.count,), parts, meta)
 
 
-def _plan_tiled(loop: _Loop, along: frozenset[int], across: frozenset[int]) -> Pass:
-    job = loop.job
-    config = job.config(_TILED)
+def _run_tiled(loop: _Loop, along: frozenset[int], across: frozenset[int]) -> None:
+    job, config = loop.job, loop.config(_TILED)
     owners = [
         ALONG if i in along else ACROSS if i in across else KEPT for i in range(len(loop.axes))
     ]
@@ -232,14 +207,13 @@ def _plan_tiled(loop: _Loop, along: frozenset[int], across: frozenset[int]) -> P
         made[side] = Side([a for a, o in zip(loop.axes, owners, strict=True) if o == side], first)
         first = made[side].tile_coordinate + 1
     sides = [made[KEPT], made[ALONG], made[ACROSS]]
-    parts, output_terms = [], []
+    parts = [{KEPT: 1, ALONG: tiling.walks, ACROSS: tiling.tiles[ACROSS]}[fate] for fate in fates]
+    output_terms = []
     for i, fate in enumerate(fates):
-        count = {KEPT: 1, ALONG: tiling.walks, ACROSS: tiling.tiles[ACROSS]}[fate]
         steps = loop.steps(sides, i)
-        if count > 1:
-            parts.append(_parts(job, i, count))
+        if parts[i] > 1:
             coordinate = 0 if fate == ALONG else sides[ACROSS].tile_coordinate
-            steps.append((coordinate, job.outputs[i].numel))
+            steps.append((coordinate, job.outputs[i].numel()))
         output_terms.append(loop.table.terms(steps))
 
     leading = (0, loop.transposed_axis())
@@ -247,27 +221,22 @@ def _plan_tiled(loop: _Loop, along: frozenset[int], across: frozenset[int]) -> P
     for i in leading:
         if i is not None and owners.index(owners[i]) == i:
             multiples[owners[i]] = vector_multiple(loop.axes[i].size)
-    meta = loop.meta(sides, config) | {
+    meta = {
+        "INPUT_TERMS": loop.input_terms(sides),
         "OUTPUT_TERMS": tuple(output_terms),
         "FATES": fates,
         "MULTIPLES": tuple(multiples),
         "TILE": tiling.tile,
         "WALKING": tuple(
-            layout is not None and bool(loop.steps([sides[ALONG]], position))
-            for position, layout in enumerate(job.inputs, start=len(job.outputs))
+            isinstance(t, Tensor) and bool(loop.steps([sides[ALONG]], position))
+            for position, t in enumerate(job.inputs, start=len(job.outputs))
         ),
+        "num_warps": config["warps"],
     }
     if not walking:
         meta |= register_cap(job.compute, config["block"] // (32 * config["warps"]))
     sizes = tuple(side.sizes for side in sides)
-    geometry = (
-        job.formulas,
-        job.constants(),
-        sizes,
-        loop.table.strides,
-        *tiling.counts,
-        # With no loop, a transposition keeps nothing in registers for a next step.
-        tiling.steps if walking else tl.constexpr(1),
-    )
+    # With no loop, a transposition keeps nothing in registers for a next step.
+    counts = (*tiling.counts, tiling.steps if walking else tl.constexpr(1))
     programs = tiling.tiles[KEPT] * tiling.tiles[ACROSS] * tiling.walks
-    return Pass(tiled_kernel, (programs,), job.device, geometry, meta, tuple(parts))
+    loop.run(tiled_kernel, programs, sizes, counts, parts, meta)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.checks import check_tensor
 from triton_ops.formulas.pooling import Sweep, window_span
 from triton_ops.kernels.images import integer, is_channels_last, pair
 
@@ -87,7 +88,7 @@ def _window_count(size: int, sweep: Sweep, ceil_mode: bool) -> int:
 def _image_size(
     name: str, x: Tensor, filled_axes: int, error: type[Exception] = RuntimeError
 ) -> tuple[int, int]:
-    shape = x.shape
+    shape = check_tensor(name, "input", x).shape
     if len(shape) not in (3, 4) or 0 in shape[-filled_axes:]:
         raise error(
             f"{name}: input must be (N, C, H, W) or (C, H, W), with non-zero sizes in its last "

@@ -14,7 +14,7 @@ from triton_ops._runtime.language import JitFunction, tl
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import Ints, Layout, ceil_div, vector_multiple, with_strides
 from triton_ops._runtime.library import operator
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.formulas.pooling import Sweep, scaled
 from triton_ops.kernels.images import image_strides
 from triton_ops.kernels.pointwise import map_into
@@ -84,7 +84,6 @@ def _vector(source: Layout, pool: Pool, along_columns: bool) -> int:
     return min(vector_multiple(math.gcd(*sizes, *others)), 16 // source.dtype.itemsize)
 
 
-@plan_cache
 def _plan(
     given: Layout, device: torch.device, numbers: Ints, maximum: bool, backward: bool, looped: bool
 ) -> _Plan:
@@ -166,14 +165,9 @@ def maxima_backward(g: Tensor, record: Tensor, x: Tensor | None, pool: list[int]
     plan = _plan(Layout.of(g), g.device, tuple(pool), True, True, x is not None)
     dx = plan.allocate(g.device)
     # A saved-tensor hook may hand a tensor back in another layout.
-    record = with_strides(record, _record_strides(record.shape, tuple(pool)))
+    record = with_strides(record, image_strides(record.shape, unflattened(pool).channels_last))
     plan.run(g, dx, record, None if x is None else with_strides(x, plan.result.strides))
     return dx
-
-
-@plan_cache
-def _record_strides(shape: Ints, numbers: Ints) -> Ints:
-    return image_strides(shape, unflattened(numbers).channels_last)
 
 
 @operator("avg_pool2d", lambda source, pool, backward: _fake(source, unflattened(pool), backward))

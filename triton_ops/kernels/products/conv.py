@@ -11,7 +11,6 @@ from torch import Tensor
 from triton_ops._runtime.dtypes import compute_dtype, index_dtype
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import Ints, ceil_div, vector_multiple
-from triton_ops._runtime.tuning import plan_cache
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.pointwise import map_into
 from triton_ops.kernels.products.conv_kernels import (
@@ -188,7 +187,6 @@ def _output_meta(sides: Ints, channels_last: bool) -> dict[str, Any]:
     return {"AREA_MULTIPLE": multiple, "CHANNELS_LAST": channels_last}
 
 
-@plan_cache
 def _plan_forward(
     problem: _Problem, all_channels: int, all_filters: int, channels_last: bool, bias_stride: int
 ) -> _Plan:
@@ -202,7 +200,6 @@ def _plan_forward(
     return _Plan((groups * tiles,), (bias_stride, *problem.sizes(channels, filters)), meta)
 
 
-@plan_cache
 def _plan_input_gradient(
     problem: _Problem, all_channels: int, all_filters: int, channels_last: bool
 ) -> _Plan:
@@ -220,7 +217,6 @@ def _plan_input_gradient(
     return _Plan((math.prod(stride) * groups * tiles,), problem.sizes(channels, filters), meta)
 
 
-@plan_cache
 def _plan_weight_gradient(problem: _Problem, all_channels: int, all_filters: int) -> _Plan:
     groups = problem.sweep.groups
     channels, filters = all_channels // groups, all_filters // groups

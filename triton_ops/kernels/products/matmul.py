@@ -19,7 +19,6 @@ from triton_ops._runtime.layout import (
     merged_axes,
     vector_multiple,
 )
-from triton_ops._runtime.tuning import plan_cache
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.pointwise import map_into
 from triton_ops.kernels.products.matmul_kernel import matmul_kernel
@@ -146,7 +145,6 @@ def _has_vectors(operand: int, axes: list[Axis]) -> bool:
     return all(vector_multiple(step) > 1 for step in steps)
 
 
-@plan_cache
 def _plan(
     out_key: tuple[Ints, Ints],
     a_key: tuple[Ints, Ints],

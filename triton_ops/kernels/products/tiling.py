@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from triton_ops._runtime.layout import ceil_div
+from triton_ops._runtime.recording import setting
 from triton_ops._runtime.tuning import Config, Tunable
 
 
@@ -40,6 +41,7 @@ _SMALL = _config(16, 16, 16, 1, 1)
 _SPLIT = Tunable("products.split", {"wave": 264, "cost": 16}, small={"wave": 8, "cost": 0})
 
 
+@setting
 def input_precision(dtype: torch.dtype, settings: Any) -> str:
     """`tl.dot`'s precision under `torch.backends.cuda.matmul` or `torch.backends.cudnn.conv`."""
     # Most of AMD's cards have no TF32, and there Triton refuses the name.

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.language import JitFunction
-from triton_ops._runtime.launch import ASSERTING, allocate, launch
+from triton_ops._runtime.launch import ASSERTING, allocate, allocate_as, launch
 from triton_ops._runtime.layout import Ints, Layout, dense_layout
-from triton_ops._runtime.tuning import plan_cache
 from triton_ops.formulas.statistics import SUM, Statistic
 from triton_ops.kernels.reduction.addressing import address
 from triton_ops.kernels.reduction.device import scan_kernel, sweep_kernel
@@ -65,15 +64,7 @@ def allocate_like(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """A tensor with no gaps, in the memory order that `strides` have."""
-    order = _dense_strides if all(type(n) is int for n in (*shape, *strides)) else _strides_like
-    return allocate(shape, dtype, device, order(tuple(shape), tuple(strides)))
-
-
-def _strides_like(shape: Ints, strides: Ints) -> Ints:
-    return dense_layout(shape, torch.uint8, [Layout(shape, strides, torch.uint8)]).strides
-
-
-_dense_strides = plan_cache(_strides_like)
+    return allocate_as(Layout(tuple(shape), tuple(strides), dtype).dense(), device)
 
 
 def allocate_state(
@@ -207,7 +198,6 @@ class _Rows:
         return run
 
 
-@plan_cache
 def _plan_sweep(
     what: Sweep, dims: Ints, keys: tuple[Any, ...], summed: int, device: torch.device
 ) -> _Run:
@@ -238,7 +228,6 @@ def _on_axes(layout: Layout, axes: Ints, rank: int) -> Layout:
     return Layout(sizes, strides, layout.dtype)
 
 
-@plan_cache
 def _plan_scan(
     out: Layout, x: Layout, dim: int, reverse: bool, device: torch.device, may_split: bool
 ) -> Callable[[Tensor, Tensor], None]:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.checks import check_indices
+from triton_ops._runtime.devices import on_host
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
 from triton_ops._runtime.launch import ASSERTING, allocate, launch
 from triton_ops._runtime.layout import Ints, Layout, ceil_div, vector_multiple
 from triton_ops._runtime.library import operator
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.kernels.images import image_strides
 from triton_ops.kernels.roi_align import plain
 from triton_ops.kernels.roi_align.device import (
@@ -63,7 +64,6 @@ def _result(
     return shape, image_strides(shape, backward and sampling.channels_last)
 
 
-@plan_cache
 def _plan(
     source: Layout, boxes: Layout, device: torch.device, sampling: Sampling, backward: bool
 ) -> tuple[tuple[Ints, Ints], list[_Launch]]:
@@ -111,7 +111,7 @@ def _fake(
     return source.new_empty_strided(*result)
 
 
-@operator("roi_align", _fake)
+@operator("roi_align", _fake, has_plain_path=True)
 def resample(
     source: Tensor, boxes: Tensor, scale: float, sampling: list[int], backward: bool, kernels: bool
 ) -> Tensor:
@@ -146,7 +146,7 @@ def resample(
 
 
 def _check_batch_indices(boxes: Tensor, batch: int) -> None:
-    if boxes.is_cpu:
+    if on_host(boxes):
         # NaN is in no range, and NumPy has no bfloat16.
         indices = boxes.detach()[:, 0].double().nan_to_num(-math.inf)
         check_indices("roi_align", "boxes' batch index", indices, 0, batch)

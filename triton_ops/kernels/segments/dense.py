@@ -12,7 +12,7 @@ from triton_ops._runtime.dtypes import index_dtype
 from triton_ops._runtime.language import jit, tl
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import Layout, ceil_div
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.kernels.blocks import known_multiple, store
 from triton_ops.kernels.segments.device import NONE
 from triton_ops.kernels.segments.gradients import RowGradients
@@ -101,7 +101,6 @@ def dense_gradient(gradients: RowGradients, dim: int = 0) -> Tensor:
     return table
 
 
-@plan_cache
 def _plan(
     table: Layout, dim: int, device: torch.device
 ) -> tuple[Matrix, tuple[int], dict[str, Any]]:

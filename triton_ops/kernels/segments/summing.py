@@ -12,7 +12,7 @@ from triton_ops._runtime.dtypes import compute_dtype, index_dtype
 from triton_ops._runtime.language import JitFunction
 from triton_ops._runtime.launch import ASSERTING, allocate, launch
 from triton_ops._runtime.layout import Layout, ceil_div
-from triton_ops._runtime.tuning import Tunable, plan_cache
+from triton_ops._runtime.tuning import Tunable
 from triton_ops.kernels.segments.device import keys_kernel, segments_kernel
 from triton_ops.kernels.segments.gradients import RowGradients
 from triton_ops.kernels.segments.numbering import Matrix, Numbering, axes_of, tile_columns
@@ -95,7 +95,6 @@ class _Plan(NamedTuple):
     levels: list[_Level]
 
 
-@plan_cache
 def _plan(layouts: tuple[Any, ...], entry_axes: int, device: torch.device) -> _Plan:
     indices, values, sources, weights = layouts
     count, width = indices.numel, math.prod(values.shape[entry_axes:])

@@ -1,0 +1,152 @@
+"""The base class that puts a `torch.autograd.Function` on the launch path."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.backend import uses_kernels
+from triton_ops._runtime.recording import Constant, is_constant
+from triton_ops._runtime.replay import prepare
+from triton_ops._runtime.torch_compat import (
+    any_requires_grad,
+    bare_apply,
+    jit_tracing,
+    never_traced,
+    transforming,
+)
+
+
+class KernelFunction(torch.autograd.Function):
+    """A Function whose `forward` and `backward`, checks included, run once for each set of layouts.
+
+    Later eager calls replay their launches, so both must keep to the rules of `replay.replayed`.
+    `apply` builds no autograd node where no gradient is wanted. On the plain path, and under a
+    tracer or a transform, this is an ordinary Function.
+    """
+
+    _node: ClassVar[Callable[..., Any]]
+    # Indexed by whether a gradient is wanted.
+    _forward_passes: ClassVar[Sequence[Callable[..., Any]]]
+    _on_kernels: ClassVar[Callable[..., bool]]
+
+    def __init_subclass__(cls) -> None:
+        # The node takes the class's name, which profiles and `grad_fn` show.
+        cls._node = bare_apply(type(cls.__name__, (_Node,), {}))
+        cls._forward_passes = [functools.partial(_forward, cls, each) for each in (False, True)]
+        cls._on_kernels = functools.partial(_on_kernels, cls)
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or torch.compiler.is_compiling() or transforming():
+            return super().apply(*args, **kwargs)
+        return apply_eagerly(cls, args)
+
+
+@never_traced
+def apply_eagerly(function: Any, args: Sequence[Any]) -> Any:
+    """`function.apply(*args)`, for a caller that has ruled out compilation and transforms."""
+    if jit_tracing():
+        return super(KernelFunction, function).apply(*args)
+    tracked = torch.is_grad_enabled() and any_requires_grad(*args)
+    forward = function._forward_passes[tracked]
+    run = prepare(forward, args, function._on_kernels)
+    if run is not None and tracked:
+        return function._node(*args, run)
+    if run is None and (tracked or not _is_ours(function)):
+        return super(KernelFunction, function).apply(*args)
+    outputs, _, _, marks = forward(*args) if run is None else run()
+    for name, tensors in marks:
+        if name == "mark_dirty":
+            torch.autograd.graph.increment_version(tensors)
+    return outputs
+
+
+def _is_ours(function: Any) -> bool:
+    """A user's subclass may do anything in its own passes."""
+    passes = (function.forward, function.backward)
+    return all(each.__module__.startswith("triton_ops.") for each in passes)
+
+
+def _on_kernels(function: Any, _: object, device: torch.device) -> bool:
+    return uses_kernels(device) and _is_ours(function)
+
+
+class _Context:
+    """Stands in for autograd's `ctx`, so that a pass is a function of plain arguments."""
+
+    __slots__ = ("__dict__", "marks", "needs_input_grad", "saved_tensors")
+
+    def __init__(self, needs_input_grad: Sequence[Any], saved_tensors: Sequence[Any] = ()) -> None:
+        self.needs_input_grad = tuple(map(bool, needs_input_grad))
+        self.saved_tensors = saved_tensors
+        self.marks: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self.marks += (("mark_dirty", tensors),)
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self.marks += (("mark_non_differentiable", tensors),)
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.marks += (("set_materialize_grads", (value,)),)
+
+
+class _Attributes(Constant):
+    """What a forward pass left on its `ctx`: the values that every replay shares, and the names of
+    the others. The backward pass's key holds this one object in place of all the shared values."""
+
+    def __init__(self, function: Any, attributes: dict[str, Any]) -> None:
+        self.function = function
+        self.shared = {name: value for name, value in attributes.items() if is_constant(value)}
+        self.varying = [name for name in attributes if name not in self.shared]
+
+
+def _forward(function: Any, tracked: bool, *args: Any) -> tuple[Any, ...]:
+    ctx = _Context([tracked and isinstance(t, Tensor) and t.requires_grad for t in args])
+    outputs = function.forward(ctx, *args)
+    if not tracked:
+        return outputs, (), (), ctx.marks
+    attributes = _Attributes(function, vars(ctx))
+    state = (attributes, *[vars(ctx)[name] for name in attributes.varying])
+    return outputs, ctx.saved_tensors, state, ctx.marks
+
+
+def _backward(
+    needs_input_grad: bytes, saved_count: int, attributes: _Attributes, *rest: Any
+) -> tuple[Any, ...]:
+    """`rest` is the varying attributes, the saved tensors, and the incoming gradients."""
+    first = len(attributes.varying)
+    ctx = _Context(needs_input_grad[:-1], rest[first : first + saved_count])
+    vars(ctx).update(attributes.shared, **dict(zip(attributes.varying, rest, strict=False)))
+    found = attributes.function.backward(ctx, *rest[first + saved_count :])
+    return (*found, None) if isinstance(found, (tuple, list)) else (found, None)
+
+
+class _Node(torch.autograd.Function):
+    """Takes a `KernelFunction`'s arguments, and then the callable that runs its forward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        outputs, saved, ctx.state, marks = args[-1]()
+        ctx.save_for_backward(*saved)
+        for name, arguments in marks:
+            getattr(ctx, name)(*arguments)
+        return outputs
+
+    @staticmethod
+    @never_traced
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+        args = (bytes(ctx.needs_input_grad), len(saved), *ctx.state, *saved, *incoming)
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or transforming():
+            return _backward(*args)
+        run = prepare(_backward, args)
+        return _backward(*args) if run is None else run()

@@ -1,0 +1,77 @@
+"""What the package needs to know of a GPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.torch_compat import constant_when_compiled
+
+# The device types whose launches go to Triton's driver. `perf.stub_driver` adds the CPU.
+GPU_TYPES = {"cuda"}
+
+
+class Card(NamedTuple):
+    """`architecture` is `"sm_90"`, `"gfx942"` and so on, and `lanes` the threads of a warp."""
+
+    architecture: str
+    lanes: int
+    multiprocessors: int
+
+    @property
+    def capability(self) -> int | None:
+        """90 for sm_90; `None` for an AMD card."""
+        name = self.architecture
+        return int(name.removeprefix("sm_")) if name.startswith("sm_") else None
+
+
+H100 = Card("sm_90", 32, 132)
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    """The device's card. Where there is none, launches are planned for an H100."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return H100
+    card = torch.cuda.get_device_properties(device)
+    name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return Card(name, card.warp_size, card.multi_processor_count)
+
+
+@functools.cache
+def _facts(device: torch.device) -> tuple[str, bool]:
+    return device.type, (card_of(device).capability or 80) >= 80
+
+
+@constant_when_compiled
+def type_and_support(device: torch.device) -> tuple[str, bool]:
+    """`device.type`, which is slow to read; and false for a card before sm_80, as Triton has it."""
+    return _facts(device)
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether the tensor's values can be read without waiting for a GPU."""
+    return tensor.is_cpu and "cpu" not in GPU_TYPES
+
+
+def index_of(device: torch.device) -> int:
+    """The index that `torch_compat.enter_device` takes."""
+    return device.index if device.type == "cuda" else -1
+
+
+def upload(host: Tensor, device: torch.device) -> Tensor:
+    """Copy a small CPU tensor to `device` without waiting for the stream.
+
+    PyTorch keeps pinned memory until the copy has run, and for good if a CUDA graph captured it.
+    """
+    if _facts(device)[0] == "cuda":
+        host = host.pin_memory()
+    return host.to(device, non_blocking=True)
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether work on `device` is being recorded into a CUDA graph instead of being run."""
+    return _facts(device)[0] == "cuda" and torch.cuda.is_current_stream_capturing()

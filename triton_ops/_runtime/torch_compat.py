@@ -1,0 +1,120 @@
+"""Every private PyTorch name that the package relies on. `test_torch_compat.py` tests each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _has_any_global_hook
+from torch.utils import _python_dispatch, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_C: Any = torch._C
+
+# Autograd.
+
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+graph_task_id: Callable[[], int] = _C._current_graph_task_id
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+will_execute: Callable[[Any], bool] = _C._will_engine_execute_node
+
+
+def in_backward() -> bool:
+    return graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the backward pass that is under way ends without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is under way."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the Python around its two passes, which serves `torch.func`."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view looks at, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+# Tracers and dispatch modes.
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+jit_tracing: Callable[[], bool] = _C._is_tracing
+outside_compiled_graphs = _disable_dynamo
+# Entering a mode with `with` also sets process-wide flags, on which threads would race.
+push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+pop_mode: Callable[[None], Any] = _C._pop_torch_dispatch_stack
+without_modes = _python_dispatch._disable_current_modes
+
+
+class LightDispatchMode(DispatchMode):
+    """A mode whose first operator does not import Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def never_traced(function: Function) -> Function:
+    """Keep Dynamo from starting a graph in this function or below it, at no cost to a call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def reset_compiler() -> None:
+    torch._dynamo.reset()
+
+
+# Autocast.
+
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast = _C._DisableAutocast
+
+# Memory and devices. An index of −1 leaves the current device as it is.
+
+# These take a shape, strides and a dtype, skip the dispatcher, and use the current device.
+EMPTY_STRIDED: dict[str, Callable[..., Tensor]] = {
+    "cpu": _C._dynamo.guards._empty_strided_cpu,
+    "cuda": _C._dynamo.guards._empty_strided_cuda,
+}
+TensorGuards: Any = getattr(_C._dynamo.guards, "TensorGuards", None)
+enter_device: Callable[[int], int] = torch.cuda._exchange_device
+leave_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
+
+# The environment. `os.environ.get` takes as long as an allocation.
+
+environment: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+
+# Modules and losses.
+
+BatchNormBase = _BatchNorm
+has_global_module_hooks = _has_any_global_hook
+legacy_reduction = torch.nn._reduction.legacy_get_string
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map

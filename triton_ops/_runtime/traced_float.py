@@ -1,0 +1,97 @@
+"""Follows a float argument through a recorded call, so that a replay can take another value."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from triton_ops._runtime.torch_compat import tree_map
+
+if TYPE_CHECKING:
+    from triton_ops._runtime.recording import Recorder
+
+
+class TracedFloat:
+    """A float, with the `source` that computes it from the call's arguments.
+
+    Arithmetic extends the source, and a comparison becomes a guard. Any other use reads the value
+    through `pinned`, after which the recording holds for that value alone. This is no subclass of
+    `float`, because C functions such as `math.sqrt` would then read the value unseen.
+    """
+
+    __slots__ = ("_recorder", "source", "value")
+
+    def __init__(self, value: float, source: str, recorder: Recorder) -> None:
+        self.value, self.source, self._recorder = value, source, recorder
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance(self, float)` true."""
+        return float
+
+    def pinned(self) -> float:
+        self._recorder.require(f"{self.source}.hex()", self.value.hex())
+        return self.value
+
+    __float__ = pinned
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __neg__(self) -> TracedFloat:
+        return TracedFloat(-self.value, f"(-{self.source})", self._recorder)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.pinned(), name) if hasattr(float, name) else getattr(self.value, name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(_pinned, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def as_float(number: Any) -> float:
+    """`float(number)` for an argument that may change between calls, such as a margin."""
+    return number if type(number) is TracedFloat else float(number)  # type: ignore[return-value]
+
+
+def _pinned(value: Any) -> Any:
+    return value.pinned() if type(value) is TracedFloat else value
+
+
+def _traced(apply: Callable[[Any, Any], Any], symbol: str, *, reflected: bool) -> Any:
+    def method(self: TracedFloat, other: Any) -> Any:
+        operands = (other, self) if reflected else (self, other)
+        if not isinstance(other, (int, float)):
+            return apply(*map(_pinned, operands))
+        result = apply(*[each.value if type(each) is TracedFloat else each for each in operands])
+        source = f"({f' {symbol} '.join(map(self._recorder.source, operands))})"
+        if isinstance(result, float):
+            return TracedFloat(result, source, self._recorder)
+        self._recorder.require(source, result)
+        return result
+
+    return method
+
+
+def _pinning(name: str) -> Any:
+    return lambda self, *args: getattr(self.pinned(), name)(*map(_pinned, args))
+
+
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OTHER_USES = "abs floordiv format hash int mod repr rfloordiv rmod round trunc"
+
+for _name, _symbol in (_ARITHMETIC | _COMPARISONS).items():
+    setattr(
+        TracedFloat, f"__{_name}__", _traced(getattr(operator, _name), _symbol, reflected=False)
+    )
+for _name, _symbol in _ARITHMETIC.items():
+    setattr(
+        TracedFloat, f"__r{_name}__", _traced(getattr(operator, _name), _symbol, reflected=True)
+    )
+for _name in _OTHER_USES.split():
+    setattr(TracedFloat, f"__{_name}__", _pinning(f"__{_name}__"))
+# Messages about a bad argument name its type.
+TracedFloat.__name__ = "float"
