@@ -319,6 +319,7 @@ class TestOnTheStubDriver:
             out.sum().backward()
             references += [weakref.ref(t.untyped_storage()) for t in (table, indices, out)]
             del table, indices, out
+        driver["launches"].clear()
         gc.collect()
         assert [each() for each in references] == [None] * 6
 
