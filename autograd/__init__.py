@@ -27,9 +27,8 @@ from triton_ops.autograd.layouts import FromFractalNz, FromNc1hwc0, ToFractalNz,
 from triton_ops.autograd.normal_kl import NormalKl
 from triton_ops.autograd.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from triton_ops.autograd.products import Linear, Matmul
-from triton_ops.autograd.reductions import Amax, Amin, Mean, Var
+from triton_ops.autograd.reductions import Amax, Amin, Cumsum, Mean, Var
 from triton_ops.autograd.roi_align import RoiAlign
-from triton_ops.autograd.scan import Cumsum
 from triton_ops.autograd.softmax import LogSoftmax, Softmax
 from triton_ops.autograd.triplet import TripletMarginLoss
 from triton_ops.autograd.xfamily import Xdivy, Xlog1py, Xlogy

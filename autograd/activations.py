@@ -13,12 +13,12 @@ from triton_ops._runtime.backend import (
     uses_kernels,
 )
 from triton_ops._runtime.checks import check_tensor
-from triton_ops.autograd.arguments import NUMBER, refuse_bool
-from triton_ops.autograd.elementwise import ElementwiseFunction
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import first_order, into
+from triton_ops.autograd._common.arguments import NUMBER, into, refuse_bool
+from triton_ops.autograd._common.elementwise import ElementwiseFunction
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import first_order
 from triton_ops.formulas import activations as formulas
-from triton_ops.kernels.pointwise.elementwise import Elementwise
+from triton_ops.kernels.elementwise.ops import Elementwise
 
 
 def _from_table(name: str, **options: Any) -> Elementwise:

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from triton_ops._runtime.checks import check_tensor
 from triton_ops._runtime.dtypes import autocast_dtype, autocast_to
-from triton_ops.autograd.arguments import refuse_bool
-from triton_ops.autograd.elementwise import ElementwiseFunction
-from triton_ops.autograd.support import into
+from triton_ops.autograd._common.arguments import into, refuse_bool
+from triton_ops.autograd._common.elementwise import ElementwiseFunction
 from triton_ops.formulas import arithmetic as formulas
 from triton_ops.formulas import normal
-from triton_ops.kernels.pointwise import Operand
-from triton_ops.kernels.pointwise.elementwise import Elementwise
+from triton_ops.kernels.elementwise.ops import Elementwise
+from triton_ops.kernels.engines.pointwise import Operand
 
 
 class Abs(ElementwiseFunction):

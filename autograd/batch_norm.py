@@ -17,22 +17,19 @@ from triton_ops._runtime.backend import (
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import FLOATS, compute_dtype
 from triton_ops._runtime.torch_compat import BatchNormBase
-from triton_ops.autograd._batch_norm_branch import (
-    Composed,
-    Norm,
+from triton_ops.autograd._common.arguments import distinct
+from triton_ops.autograd._common.batch_norm_arguments import (
     check_branch,
     check_constant_statistics,
     norm_of,
-    plain_forward,
 )
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import distinct, first_order
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import first_order
 from triton_ops.formulas.activations import ACTIVATIONS, activation_named
 from triton_ops.formulas.on_torch import on_torch
-from triton_ops.kernels.batch_norm.backward import gradients
-from triton_ops.kernels.batch_norm.forward import normalise
-from triton_ops.kernels.batch_norm.statistics import coefficients
-from triton_ops.kernels.batch_norm.walk import is_channels_last, readable, unpacked
+from triton_ops.kernels.batch_norm.ops import coefficients, gradients, normalise
+from triton_ops.kernels.batch_norm.plain import Composed, Norm, plain_forward
+from triton_ops.kernels.batch_norm.plan import is_channels_last, readable, unpacked
 
 _PLAIN_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda z: z,

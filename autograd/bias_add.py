@@ -12,14 +12,15 @@ from triton_ops._runtime.backend import (
     uses_kernels,
 )
 from triton_ops._runtime.checks import check_tensor
+from triton_ops._runtime.library import spread
 from triton_ops._runtime.torch_compat import transforming
-from triton_ops.autograd.arguments import check_along, checked_dim
-from triton_ops.autograd.elementwise import ElementwiseFunction
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import distinct, first_order, spread
+from triton_ops.autograd._common.arguments import check_along, checked_dim, distinct
+from triton_ops.autograd._common.elementwise import ElementwiseFunction
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import first_order
 from triton_ops.formulas.activations import ACTIVATIONS, COARSE_GELU, Activation, activation_named
 from triton_ops.formulas.bias import with_bias
-from triton_ops.kernels.pointwise.elementwise import Elementwise
+from triton_ops.kernels.elementwise.ops import Elementwise
 
 
 def _operator(name: str | None, activation: Activation) -> Elementwise:

@@ -12,12 +12,19 @@ from torch import Tensor
 from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.checks import check_tensor, common_device
 from triton_ops._runtime.dtypes import autocast_dtype, compute_dtype
+from triton_ops._runtime.library import spread
 from triton_ops._runtime.torch_compat import transforming
-from triton_ops.autograd import cell_gates as gates
-from triton_ops.autograd.cell_gates import as_rows
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.product_support import autocast, check_alike, checked_for_kernels, in_dtype
-from triton_ops.autograd.support import distinct, gradients_on, spread
+from triton_ops.autograd._common.arguments import distinct
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import gradients_on
+from triton_ops.autograd._common.products import (
+    autocast,
+    check_alike,
+    checked_for_kernels,
+    in_dtype,
+)
+from triton_ops.kernels.cells import ops as gates
+from triton_ops.kernels.cells.ops import as_rows
 
 _NONLINEARITIES = {"tanh": torch.tanh, "relu": torch.relu, "relu6": F.relu6}
 

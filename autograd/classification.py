@@ -10,19 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triton_ops._runtime.backend import KERNELS, choose_path
-from triton_ops._runtime.dtypes import compute_dtype
+from triton_ops._runtime.dtypes import cast, compute_dtype, widened
+from triton_ops._runtime.library import spread
 from triton_ops._runtime.torch_compat import transforming
-from triton_ops.autograd.class_loss_arguments import (
+from triton_ops.autograd._common.arguments import distinct
+from triton_ops.autograd._common.class_loss_arguments import (
     Options,
     checked_options,
     refuse_weight_gradient,
 )
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.rowwise import widened
-from triton_ops.autograd.support import cast, distinct, gradients_on, padded, spread
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import gradients_on, padded
 from triton_ops.formulas.classification import weighted
 from triton_ops.formulas.on_torch import on_torch
-from triton_ops.kernels.classification import (
+from triton_ops.kernels.classification.ops import (
     class_axis,
     class_loss,
     cross_entropy_backward,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from triton_ops.autograd.elementwise import ElementwiseFunction
+from triton_ops.autograd._common.elementwise import ElementwiseFunction
 from triton_ops.formulas import bernoulli, normal
-from triton_ops.kernels.pointwise import Operand
-from triton_ops.kernels.pointwise.elementwise import Elementwise
+from triton_ops.kernels.elementwise.ops import Elementwise
+from triton_ops.kernels.engines.pointwise import Operand
 
 
 class BernoulliLogProb(ElementwiseFunction):

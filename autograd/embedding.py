@@ -19,14 +19,17 @@ from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
 from triton_ops._runtime.recording import on_every_call
 from triton_ops._runtime.torch_compat import outside_compiled_graphs
-from triton_ops.autograd.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import first_order
 from triton_ops.autograd.indexing import check_index_tensor, dense_gradient
-from triton_ops.autograd.support import first_order
-from triton_ops.kernels.indexing import bag_backward, table_gradient
-from triton_ops.kernels.indexing.bag import bag_sums
-from triton_ops.kernels.indexing.gather import gather
-from triton_ops.kernels.segments import RowGradients
-from triton_ops.kernels.segments.consumers import consumed
+from triton_ops.kernels.engines.segments import RowGradients
+from triton_ops.kernels.engines.segments.consumers import consumed
+from triton_ops.kernels.indexing.ops import bag_owners, bag_sums, gather, weight_gradient
+from triton_ops.kernels.indexing.plain import (
+    composed_weight_gradient,
+    over_frequency,
+)
+from triton_ops.kernels.indexing.sparse import sparse_rows, sparse_values
 
 # PyTorch promotes indices of these dtypes to that of the offsets.
 _NARROW = (torch.int16, torch.int8, torch.uint8)
@@ -104,7 +107,7 @@ class EmbeddingBag(KernelFunction):
             shares = sizes.clamp_min(1).reciprocal()[:, None].expand_as(indices) if mean else None
         else:
             values, counts = g, (indices.numel(), g.shape[0])
-            owners, shares = bag_backward.bag_owners(offsets, sizes, *counts, mean, ctx.kernels)
+            owners, shares = bag_owners(offsets, sizes, *counts, mean, ctx.kernels)
         gradients = RowGradients(indices, values, ctx.height, ctx.padding, owners)
 
         found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
@@ -189,28 +192,28 @@ def _renormalize(
 def _table_gradient(ctx: Any, gradients: RowGradients) -> Tensor | None:
     kernels = ctx.kernels
     if ctx.by_frequency:
-        gradients = table_gradient.over_frequency(gradients)
+        gradients = over_frequency(gradients)
     if ctx.sparse_table is None:
         return dense_gradient(gradients, 0, kernels)
     if not torch.is_grad_enabled() and consumed(ctx.sparse_table(), gradients, kernels):
         return None
     (values,) = first_order(
-        lambda *fields: [table_gradient.sparse_values(RowGradients(*fields), kernels)],
-        lambda *fields: [table_gradient.sparse_values(RowGradients(*fields), False)],
+        lambda *fields: [sparse_values(RowGradients(*fields), kernels)],
+        lambda *fields: [sparse_values(RowGradients(*fields), False)],
         *gradients,
     )
     assert values is not None
-    rows, shape = table_gradient.sparse_rows(gradients), (gradients.height, gradients.width)
+    rows, shape = sparse_rows(gradients), (gradients.height, gradients.width)
     return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
 
 
 def _sample_weight_gradient(table: Tensor, gradients: RowGradients, kernels: bool) -> Tensor | None:
     def fused(table: Tensor, *fields: Any) -> list[Tensor]:
         indices, values, _, padding, owners, _, _ = fields
-        return [bag_backward.weight_gradient(table, indices, values, owners, padding, kernels)]
+        return [weight_gradient(table, indices, values, owners, padding, kernels)]
 
     def composed(table: Tensor, *fields: Any) -> list[Tensor]:
-        return [bag_backward.composed_weight_gradient(table, RowGradients(*fields))]
+        return [composed_weight_gradient(table, RowGradients(*fields))]
 
     return first_order(fused, composed, table, *gradients)[0]
 

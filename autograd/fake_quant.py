@@ -9,19 +9,23 @@ from torch import Tensor
 
 from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
-from triton_ops._runtime.dtypes import FLOATS, compute_dtype
+from triton_ops._runtime.dtypes import FLOATS
 from triton_ops._runtime.layout import Layout
-from triton_ops.autograd.arguments import NUMBER, check_along, check_int, checked_dim
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import distinct, first_order, scalar_on
-from triton_ops.formulas import fake_quant as formulas
-from triton_ops.formulas.on_torch import on_torch
-from triton_ops.kernels.fake_quant import quantise, route, unpacked
-from triton_ops.kernels.pointwise import Operand
+from triton_ops.autograd._common.arguments import (
+    NUMBER,
+    check_along,
+    check_int,
+    checked_dim,
+    distinct,
+    scalar_on,
+)
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import first_order
+from triton_ops.kernels.engines.pointwise import Operand
+from triton_ops.kernels.fake_quant.ops import quantise, route, unpacked
+from triton_ops.kernels.fake_quant.plain import plain_quantise, plain_route
 
 _NAME = "fake_quant_min_max"
-_levels, _quantised, _place = map(on_torch, (formulas.levels, formulas.quantised, formulas.place))
-_ABOVE, _BELOW = int(formulas.ABOVE), int(formulas.BELOW)
 
 
 def check_num_bits(operator: str, num_bits: int) -> None:
@@ -49,39 +53,6 @@ def _checked_axis(x: Tensor, low: Tensor, high: Tensor, dim: int) -> int | None:
     return axis
 
 
-def _plain_quantise(
-    x: Tensor, low: Tensor, high: Tensor, axis: int | None, first: int, last: int, bits: int
-) -> tuple[Tensor, Tensor]:
-    """As `quantise`, with a byte for each mark."""
-    compute = compute_dtype(x.dtype)
-    shape = () if axis is None else (-1, *[1] * (x.dim() - 1 - axis))
-    values, low, high = x.to(compute), low.to(compute).view(shape), high.to(compute).view(shape)
-    # Tensors, since on a GPU PyTorch divides by a number through its reciprocal.
-    step, lo, hi = _levels(low, high, torch.full_like(low, first), torch.full_like(low, last))
-    y = _quantised(values, step, lo, hi)
-    # Under `torch.compile`, PyTorch 2.11 drops the gradient of an output from a no-op cast.
-    if y.dtype != x.dtype:
-        y = y.to(x.dtype)
-    if bits == 0:
-        return y, x.new_empty(0, dtype=torch.uint8)
-    places = _place(values, lo, hi, (low == 0) & (high == 0)).to(torch.uint8)
-    return y, places if bits == 2 else places // 3
-
-
-def _plain_route(
-    g: Tensor, marks: Tensor, axis: int | None, to_x: bool, to_limits: bool
-) -> list[Tensor]:
-    """As `route`, from a byte for each mark, and differentiable."""
-    found = [torch.where(marks == (3 if to_limits else 1), g, 0)] if to_x else []
-    if to_limits:
-        sides = torch.stack([torch.where(marks == side, g, 0) for side in (_BELOW, _ABOVE)])
-        # The added axis stands in for the channels of a whole tensor, or keeps the sum's axes from
-        # being none, which would mean all.
-        sides = sides.unsqueeze(-1).movedim(-1 if axis is None else axis + 1, 1).unsqueeze(-1)
-        found.append(sides.sum(tuple(range(2, sides.dim())), dtype=compute_dtype(g.dtype)))
-    return found
-
-
 class FakeQuantMinMax(KernelFunction):
     """`FakeQuantMinMax.apply(x, min, max, num_bits=8, narrow_range=False, dim=-1)`.
 
@@ -102,7 +73,7 @@ class FakeQuantMinMax(KernelFunction):
         axis, kernels = _checked_axis(x, low, high, dim), uses_kernels(x.device)
         to_x, to_min, to_max = ctx.needs_input_grad[:3]
         bits = 2 if to_min or to_max else int(to_x)
-        run = quantise if kernels else _plain_quantise
+        run = quantise if kernels else plain_quantise
         y, marks = run(x, low, high, axis, int(bool(narrow_range)), 2**num_bits - 1, bits)
         ctx.save_for_backward(marks)
         ctx.axis, ctx.kernels, ctx.strides = axis, kernels, y.stride()
@@ -118,13 +89,13 @@ class FakeQuantMinMax(KernelFunction):
 
         def composed(g: Tensor, marks: Tensor) -> list[Tensor]:
             marks = unpacked(marks, Layout(tuple(g.shape), strides, g.dtype), axis, 1 + to_limits)
-            return _plain_route(g, marks, axis, to_x, to_limits)
+            return plain_route(g, marks, axis, to_x, to_limits)
 
         (marks,) = ctx.saved_tensors
         if ctx.kernels:
             found: Any = first_order(fused, composed, g, marks)
         else:
-            found = _plain_route(g, marks, axis, to_x, to_limits)
+            found = plain_route(g, marks, axis, to_x, to_limits)
         dmin = dmax = None
         if to_limits:
             dmin, dmax = (found[-1].squeeze(1) if axis is None else found[-1]).unbind()

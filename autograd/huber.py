@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from typing import Any
 
@@ -17,84 +16,27 @@ from triton_ops._runtime.backend import (
     uses_kernels,
 )
 from triton_ops._runtime.checks import check_dtype
-from triton_ops._runtime.dtypes import compute_dtype, short_name
-from triton_ops._runtime.layout import Ints, broadcast_shape
+from triton_ops._runtime.dtypes import short_name
+from triton_ops._runtime.layout import broadcast_shape
 from triton_ops._runtime.traced_float import as_float
-from triton_ops.autograd import loss_support as support
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import distinct
-from triton_ops.formulas import huber as formulas
-from triton_ops.kernels.pointwise import Result, as_operator, evaluate, gradients_to
-
-
-def _name(smooth: bool) -> str:
-    return "smooth_l1_loss" if smooth else "huber_loss"
-
-
-def _shape(x: Tensor, target: Tensor, smooth: bool) -> Ints:
-    if x.shape == target.shape:
-        return tuple(x.shape)
-    return broadcast_shape(_name(smooth), {"input": x.shape, "target": target.shape})
-
-
-def _operands(x: Tensor, target: Tensor, weight: Any, mask: Any, width: float) -> tuple[Any, ...]:
-    return x, target, 1.0 if weight is None else weight, 1.0 if mask is None else mask, width
-
-
-def _value(
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    mask: Tensor | None,
-    width: float,
-    smooth: bool,
-    reduction: str,
-    dtype: torch.dtype,
-    path: int,
-) -> list[Tensor]:
-    """The loss and, if it is a masked mean, the number of elements that count."""
-    shape, compute = _shape(x, target, smooth), compute_dtype(dtype)
-    operands = _operands(x, target, weight, mask, width)
-    if reduction == "mean" and mask is not None:
-        sums = [Result(each, (), compute) for each in (formulas.loss, formulas.counted)]
-        total, count = evaluate(sums, (*operands, 1.0), compute, (smooth,), path)
-        mean = evaluate([Result(formulas.mean, (), dtype)], (total, count), compute, (), path)
-        return [*mean, count]
-    divisor = math.prod(shape) if reduction == "mean" else 1
-    result = Result(formulas.loss, shape if reduction == "none" else (), dtype)
-    (loss,) = evaluate([result], (*operands, divisor), compute, (smooth,), path)
-    return [loss + math.nan if divisor == 0 else loss]
-
-
-def _gradients(
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    mask: Tensor | None,
-    count: Tensor | None,
-    width: float,
-    smooth: bool,
-    reduction: str,
-    g: Tensor,
-    wanted: list[bool],
-    path: int,
-) -> list[Tensor]:
-    divisor = math.prod(_shape(x, target, smooth)) if reduction == "mean" else 1
-    inputs = (*_operands(x, target, weight, mask, width), divisor if count is None else count, g)
-    gradients = (formulas.loss_dx, formulas.loss_dtarget, formulas.loss_dweight)
-    results = gradients_to((x, target, weight), gradients, wanted)
-    return evaluate(results, inputs, compute_dtype(g.dtype), (smooth,), path)
-
-
-_value_operator = as_operator("huber", _value)
-_gradients_operator = as_operator("huber_backward", _gradients)
+from triton_ops.autograd._common import losses as support
+from triton_ops.autograd._common.arguments import distinct
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.kernels.distance_losses.ops import (
+    huber_gradient_passes,
+    huber_gradients,
+    huber_name,
+    huber_passes,
+    huber_shape,
+    huber_value,
+)
 
 
 def _checked_dtype(
     x: Tensor, target: Tensor, weight: Any, mask: Any, width: float, smooth: bool, reduction: str
 ) -> torch.dtype:
     """Check the arguments, and give the result's dtype."""
-    name = _name(smooth)
+    name = huber_name(smooth)
     given = {"input": x, "target": target, "weight": weight, "mask": mask}
     optional = ("weight", "mask")
     device = support.check_operands(
@@ -107,7 +49,7 @@ def _checked_dtype(
         raise RuntimeError(
             f"{name} does not support non-positive values for delta, but got {width}"
         )
-    shape = _shape(x, target, smooth)
+    shape = huber_shape(x, target, smooth)
     if weight is not None and weight.shape != x.shape:
         raise ValueError(
             f"{name}: weight must have the shape of input, {tuple(x.shape)}, "
@@ -132,7 +74,7 @@ def _checked_dtype(
 def _forward(ctx: Any, x: Tensor, target: Tensor, weight: Any, mask: Any, *options: Any) -> Tensor:
     dtype = _checked_dtype(x, target, weight, mask, *options)
     ctx.options, ctx.path = options, int(uses_kernels(x.device))
-    loss, *count = _value_operator(x, target, weight, mask, *options, dtype, ctx.path)  # type: ignore[call-arg]
+    loss, *count = huber_value(x, target, weight, mask, *options, dtype, ctx.path)  # type: ignore[call-arg]
     ctx.save_for_backward(x, target, weight, mask, count[0] if count else None)
     return loss
 
@@ -140,7 +82,7 @@ def _forward(ctx: Any, x: Tensor, target: Tensor, weight: Any, mask: Any, *optio
 def _backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
     # Smooth L1 has no weight. Its mask is in that place, and never wants a gradient.
     inputs, places = (*ctx.saved_tensors, *ctx.options, g), (0, 1, 4)
-    return support.wanted_gradients(ctx, places, _gradients_operator, _gradients, *inputs)
+    return support.wanted_gradients(ctx, places, huber_gradients, huber_gradient_passes, *inputs)
 
 
 class HuberLoss(KernelFunction):
@@ -194,7 +136,7 @@ def _warn_of_broadcast(input: object, target: object) -> None:
 
 
 def _composed(*arguments: Any) -> Tensor:
-    return _value(*arguments, _checked_dtype(*arguments), PYTORCH)[0]  # type: ignore[call-arg]
+    return huber_passes(*arguments, _checked_dtype(*arguments), PYTORCH)[0]  # type: ignore[call-arg]
 
 
 def huber_loss(

@@ -16,11 +16,14 @@ from triton_ops._runtime.backend import (
 )
 from triton_ops._runtime.checks import check_tensor, common_device
 from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import first_order, into
-from triton_ops.kernels.indexing import table_gradient
-from triton_ops.kernels.indexing.gather import gather
-from triton_ops.kernels.segments import RowGradients
+from triton_ops.autograd._common.arguments import into
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import first_order
+from triton_ops.kernels.engines.segments import RowGradients
+from triton_ops.kernels.indexing.ops import dense, gather
+from triton_ops.kernels.indexing.plain import (
+    composed_dense,
+)
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -40,8 +43,8 @@ def check_index_tensor(
 def dense_gradient(gradients: RowGradients, dim: int, kernels: bool) -> Any:
     """The table's gradient, which can be differentiated again."""
     (found,) = first_order(
-        lambda *fields: [table_gradient.dense(*RowGradients(*fields), dim, kernels)],
-        lambda *fields: [table_gradient.composed_dense(RowGradients(*fields), dim)],
+        lambda *fields: [dense(*RowGradients(*fields), dim, kernels)],
+        lambda *fields: [composed_dense(RowGradients(*fields), dim)],
         *gradients,
     )
     return found

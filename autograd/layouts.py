@@ -10,17 +10,13 @@ from torch import Tensor
 from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor
 from triton_ops._runtime.dtypes import FLOATS, INTEGERS
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import gradients_on
-from triton_ops.kernels.blocked import (
-    BLOCK,
-    blocked_shape,
-    from_blocks,
-    plain_from_blocks,
-    plain_to_blocks,
-    to_blocks,
-)
-from triton_ops.kernels.images import integer, is_channels_last
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import gradients_on
+from triton_ops.kernels.common.images import integer, is_channels_last
+from triton_ops.kernels.layouts.kernels import BLOCK
+from triton_ops.kernels.layouts.ops import from_blocks, to_blocks
+from triton_ops.kernels.layouts.plain import plain_from_blocks, plain_to_blocks
+from triton_ops.kernels.layouts.plan import blocked_shape
 
 
 def _checked_shape(name: str, x: Tensor, form: str, rank: int) -> Sequence[int]:

@@ -15,9 +15,9 @@ from triton_ops._runtime.backend import (
 )
 from triton_ops._runtime.checks import check_dtype, check_tensor
 from triton_ops._runtime.dtypes import compute_dtype
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import gradients_on, padded
-from triton_ops.kernels.pooling import plain, plan
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.kernels.pooling import ops, plain
 from triton_ops.kernels.pooling.geometry import (
     Pool,
     adaptive_pool,
@@ -61,7 +61,7 @@ class MaxPool2d(KernelFunction):
         ctx.pool = numbers = flattened(pool)
         record, locate = ties == "first" and ctx.needs_input_grad[0], bool(return_indices)
         if kernels:
-            found = plan.maxima(input, numbers, record, locate)
+            found = ops.maxima(input, numbers, record, locate)
         else:
             found = plain.maxima(input, pool, record, locate)
         if record:
@@ -82,7 +82,7 @@ class MaxPool2d(KernelFunction):
         numbers = ctx.pool
 
         def fused(g: Tensor, record: Tensor, x: Tensor | None) -> list[Tensor]:
-            return [plan.maxima_backward(g, record, x, numbers)]
+            return [ops.maxima_backward(g, record, x, numbers)]
 
         def composed(g: Tensor, record: Tensor, x: Tensor | None) -> list[Tensor]:
             return [plain.maxima_backward(g, record, x, unflattened(numbers))]
@@ -94,14 +94,14 @@ class MaxPool2d(KernelFunction):
 
 def _means(ctx: Any, input: Tensor, pool: Pool) -> Tensor:
     ctx.pool = numbers = flattened(pool)
-    return plan.means(input, numbers, False) if ctx.kernels else plain.means(input, pool)
+    return ops.means(input, numbers, False) if ctx.kernels else plain.means(input, pool)
 
 
 def _means_backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
     numbers = ctx.pool
 
     def fused(g: Tensor) -> list[Tensor]:
-        return [plan.means(g, numbers, True)]
+        return [ops.means(g, numbers, True)]
 
     def composed(g: Tensor) -> list[Tensor]:
         return [plain.means_backward(g, unflattened(numbers))]
@@ -151,16 +151,16 @@ class AdaptiveAvgPool2d(KernelFunction):
 def _pytorch_has(pool: Pool) -> bool:
     """PyTorch pads evenly, and its backward pass writes astray if a window's taps all miss."""
     return all(
-        sweep.before == sweep.after <= sweep.kernel // 2 and sweep.dilation <= size
-        for sweep, size in ((pool.rows, pool.height), (pool.columns, pool.width))
+        along.before == along.after <= along.kernel // 2 and along.dilation <= size
+        for along, size in ((pool.rows, pool.height), (pool.columns, pool.width))
     )
 
 
 def _summable(input: Tensor, pool: Pool) -> Tensor:
     """The input, widened if PyTorch would add the gradients of overlapping windows in 16 bits."""
     overlap = any(
-        span(sweep) > sweep.stride or sweep.kernel % sweep.parts != 0
-        for sweep in (pool.rows, pool.columns)
+        span(along) > along.stride or along.kernel % along.parts != 0
+        for along in (pool.rows, pool.columns)
     )
     return input.to(compute_dtype(input.dtype)) if overlap and input.requires_grad else input
 

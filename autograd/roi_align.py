@@ -13,10 +13,10 @@ from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.traced_float import as_float
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.support import first_order
-from triton_ops.kernels.images import integer, is_channels_last, pair
-from triton_ops.kernels.roi_align.plan import resample
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import first_order
+from triton_ops.kernels.common.images import integer, is_channels_last, pair
+from triton_ops.kernels.roi_align.ops import resample
 
 Boxes = Tensor | Sequence[Tensor]
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.checks import check_dtype, check_tensor, warn
-from triton_ops.autograd.arguments import checked_dim
-from triton_ops.autograd.function import KernelFunction
-from triton_ops.autograd.rowwise import chosen_dtype, readable_as, widened
-from triton_ops.autograd.support import gradients_on, into, padded
-from triton_ops.kernels.softmax import softmax_pass
+from triton_ops._runtime.dtypes import readable_as, widened
+from triton_ops.autograd._common.arguments import checked_dim, chosen_dtype, into
+from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.kernels.softmax.ops import softmax_pass
 
 
 def _name(log: bool) -> str:

@@ -14,11 +14,11 @@ from triton_ops._runtime.devices import on_host
 from triton_ops._runtime.language import JitFunction
 from triton_ops._runtime.library import needs_dispatcher
 from triton_ops._runtime.torch_compat import jit_tracing, transforming
-from triton_ops.autograd.elementwise import ElementwiseFunction
-from triton_ops.autograd.support import into
+from triton_ops.autograd._common.arguments import into
+from triton_ops.autograd._common.elementwise import ElementwiseFunction
 from triton_ops.formulas import xfamily as formulas
-from triton_ops.kernels.pointwise import Operand
-from triton_ops.kernels.pointwise.elementwise import Elementwise
+from triton_ops.kernels.elementwise.ops import Elementwise
+from triton_ops.kernels.engines.pointwise import Operand
 
 
 def _with_native(

@@ -16,9 +16,9 @@ import torch
 
 from triton_ops._runtime.dtypes import FLOATS, short_name
 from triton_ops._runtime.language import HAS_TRITON, INTERPRETING
-from triton_ops.perf.results import BadInput
+from triton_ops.perf.common.results import BadInput
+from triton_ops.perf.common.workers import cores
 from triton_ops.perf.stub import TARGETS
-from triton_ops.perf.workers import cores
 from triton_ops.perf.workloads import select
 
 _DTYPES = {short_name(dtype): dtype for dtype in FLOATS}
@@ -168,7 +168,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> bool:
     if args.command == "compare":
-        from triton_ops.perf.compare import compare
+        from triton_ops.perf.sweep.compare import compare
 
         return compare(args.old, args.new, args.threshold / 100)
     workloads = select(getattr(args, "names", []))
@@ -186,20 +186,20 @@ def _run(args: argparse.Namespace) -> bool:
     if not HAS_TRITON:
         raise BadInput(f"{args.command} needs Triton, which is not installed")
     if args.command == "audit":
-        from triton_ops.perf.audit_report import run_audit
+        from triton_ops.perf.audit.report import run_audit
 
         return run_audit(
             workloads, args.targets, args.out, quick=args.quick, jobs=args.jobs, page=args.page
         )
-    from triton_ops.perf.gpu_check import gpu_check
+    from triton_ops.perf.gpu.run import gpu_check
 
     return gpu_check(workloads, args.out, seconds=args.seconds, jobs=args.jobs)
 
 
 def _sweep(args: argparse.Namespace, workloads: Sequence[Any]) -> bool:
-    from triton_ops.perf.machine import this_machine
-    from triton_ops.perf.sweep import Case, Sweep, default_sizes
-    from triton_ops.perf.sweep_report import run_sweep
+    from triton_ops.perf.common.machine import this_machine
+    from triton_ops.perf.sweep.report import run_sweep
+    from triton_ops.perf.sweep.timing import Case, Sweep, default_sizes
 
     rivals = {"flag_gems", *(name for each in workloads for name in each.implementations())} - {
         "ours"

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 import triton_ops
 from tests.support import DEVICE
 from triton_ops._runtime.tuning import TUNABLES, overridden
-from triton_ops.perf.checker import Checker, checked
-from triton_ops.perf.compiling import compile_launch
+from triton_ops.perf.audit.compiling import compile_launch
+from triton_ops.perf.checker.launcher import Checker, checked
 from triton_ops.perf.stub import TARGETS
 
 hypothesis.settings.register_profile(

@@ -3,7 +3,7 @@
 import contextlib
 
 from triton_ops._runtime.launch import launching_with
-from triton_ops.perf.compiling import LaunchList
+from triton_ops.perf.audit.compiling import LaunchList
 
 
 def launched(function):

@@ -9,8 +9,9 @@ from torch.utils.checkpoint import checkpoint
 import triton_ops
 from tests.support import DEVICE, FLOATS, far_apart, launches, recordings_made, relaid
 from triton_ops._runtime import replay
-from triton_ops.perf.workload import SMALL, TINY, Maker, Operator, assert_matches
 from triton_ops.perf.workloads import all_workloads
+from triton_ops.perf.workloads.base.kinds import SMALL, TINY, Maker, Operator
+from triton_ops.perf.workloads.base.tolerances import assert_matches
 
 ROWS = [row for row in all_workloads() if isinstance(row, Operator)]
 # Composition does not depend on shapes, so one row stands for each operator.

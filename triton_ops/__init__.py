@@ -29,9 +29,8 @@ from triton_ops.autograd.layouts import from_fractal_nz, from_nc1hwc0, to_fracta
 from triton_ops.autograd.normal_kl import normal_kl
 from triton_ops.autograd.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from triton_ops.autograd.products import linear, matmul
-from triton_ops.autograd.reductions import amax, amin, mean, var
+from triton_ops.autograd.reductions import amax, amin, cumsum, mean, var
 from triton_ops.autograd.roi_align import roi_align
-from triton_ops.autograd.scan import cumsum
 from triton_ops.autograd.softmax import log_softmax, softmax
 from triton_ops.autograd.triplet import triplet_margin_loss
 from triton_ops.autograd.xfamily import xdivy, xlog1py, xlogy

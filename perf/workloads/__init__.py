@@ -7,13 +7,13 @@ import importlib
 import pkgutil
 from collections.abc import Sequence
 
-from triton_ops.perf.results import BadInput
-from triton_ops.perf.workload import Workload
+from triton_ops.perf.common.results import BadInput
+from triton_ops.perf.workloads.base.kinds import Workload
 
 
 @functools.cache
 def all_workloads() -> tuple[Workload, ...]:
-    names = (module.name for module in pkgutil.iter_modules(__path__))
+    names = (module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg)
     modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
     return tuple(row for module in modules for row in module.WORKLOADS)
 

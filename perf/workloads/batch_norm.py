@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import triton_ops
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.layout import Ints
-from triton_ops.perf.workload import COUNTED, Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import COUNTED, Budget, Maker, Operator
 
 
 def _branch(make: Maker, shape: Ints, channels_last: bool) -> list[Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import triton_ops
 from triton_ops._runtime.layout import Ints
-from triton_ops.perf.workload import COUNTED, Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import COUNTED, Budget, Maker, Operator
 
 Shape = Callable[[Maker], Ints]
 

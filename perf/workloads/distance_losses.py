@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import triton_ops
-from triton_ops.perf.workload import COUNTED, Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import COUNTED, Budget, Maker, Operator
 
 
 def _floor(*inputs: Tensor) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import triton_ops
-from triton_ops.perf.workload import Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import Budget, Maker, Operator
 
 _ALONE = Budget(launches=2, registers=64)
 _SUMMING = Budget(launches=3, registers=64)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import triton_ops
 from triton_ops._runtime.layout import Ints
-from triton_ops.perf.workload import Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import Budget, Maker, Operator
 
 _BITS = 4
 _STEPS = 2**_BITS - 1

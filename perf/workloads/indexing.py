@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import triton_ops
-from triton_ops.perf.workload import COUNTED, Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import COUNTED, Budget, Maker, Operator
 
 # PyTorch's sort reads a 32-bit key, and writes it with a 64-bit place. Before it, the key is made
 # from the index; after it, both are read.

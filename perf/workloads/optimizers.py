@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from triton_ops import optim
-from triton_ops.perf import eager_optimizers, models
-from triton_ops.perf.training import Construct, Step
-from triton_ops.perf.workload import Budget
+from triton_ops.perf.workloads.base import eager_optimizers
+from triton_ops.perf.workloads.base import shapes as models
+from triton_ops.perf.workloads.base.kinds import Budget
+from triton_ops.perf.workloads.base.steps import Construct, Step
 
 _MODELS = {"": models.resnet50(), "gpt2": models.gpt2(), "small": models.small_tensors()}
 _PENALTIES = {"lr": 0.01, "l1": 0.01, "l2": 0.01}

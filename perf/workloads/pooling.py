@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import triton_ops
-from triton_ops.perf.workload import COUNTED, TINY, Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import COUNTED, TINY, Budget, Maker, Operator
 
 
 def _images(channels: int, side: int, channels_last: bool) -> Callable[[Maker], list[Tensor]]:

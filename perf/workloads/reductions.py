@@ -12,7 +12,7 @@ from torch import Tensor
 
 import triton_ops
 from triton_ops._runtime.layout import Ints
-from triton_ops.perf.workload import COUNTED, Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import COUNTED, Budget, Maker, Operator
 
 # The shape, and the axes to reduce.
 _CASES: dict[str, tuple[Callable[[Maker], Ints], Any]] = {

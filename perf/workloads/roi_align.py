@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import triton_ops
-from triton_ops.perf.workload import COUNTED, TINY, Budget, Maker, Operator
+from triton_ops.perf.workloads.base.kinds import COUNTED, TINY, Budget, Maker, Operator
 
 _SCALE = 0.25
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 import triton_ops
 from triton_ops import optim
-from triton_ops.perf.training import Loop, Setup
-from triton_ops.perf.workload import Budget, Maker
+from triton_ops.perf.workloads.base.kinds import Budget, Maker
+from triton_ops.perf.workloads.base.steps import Loop, Setup
 
 _ADAGRAD = {"lr": 0.01, "initial_accumulator_value": 0.1}
 

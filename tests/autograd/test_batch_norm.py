@@ -11,7 +11,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 import triton_ops
 from tests.support import DEVICE, FLOATS, NAN, launches, op_info, randn, tensor
 from triton_ops._runtime.tuning import TUNABLES, overridden
-from triton_ops.perf.workload import assert_matches
+from triton_ops.perf.workloads.base.tolerances import assert_matches
 
 ACTIVATIONS = {
     None: lambda z: z,

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import triton_ops
 from tests.support import DEVICE, INF, assert_same_as, launches, op_info, randn, tensor
 from triton_ops._runtime.tuning import overridden
-from triton_ops.kernels import classification
-from triton_ops.kernels.reduction.tiling import ROWS
+from triton_ops.kernels.classification import ops as classification
+from triton_ops.kernels.engines.rows.tiling import ROWS
 
 both_paths = pytest.mark.parametrize("backend", ["triton", "torch"])
 both_losses = pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])

@@ -12,7 +12,7 @@ import triton_ops
 from tests.products import fp32_precision, launched
 from tests.support import DEVICE, assert_same_as, launches, op_info, randn
 from triton_ops._runtime.tuning import overridden
-from triton_ops.kernels.products import conv
+from triton_ops.kernels.convolution import plan as conv
 
 FORMATS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 KERNELS = {"conv_kernel", "conv_input_gradient_kernel", "conv_weight_gradient_kernel"}
@@ -136,7 +136,7 @@ def test_layouts_are_pytorchs(x_layout, weight_layout, shapes):
 
 def test_channels_last_needs_only_the_weights_transposed():
     x, weight, _ = operands((1, 8, 3, 3), (8, 8, 2, 2), torch.channels_last)
-    with overridden({"products.split": {"wave": 1, "cost": 0}}), launches() as records:
+    with overridden({"products.split": {"resident": 0, "cost": 0}}), launches() as records:
         out = triton_ops.conv2d(x, weight)
         out.backward(torch.ones_like(out))
     names = [record.kernel for record in records]

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 import triton_ops
 from tests.support import DEVICE, assert_same_as, launches, op_info, randn, tensor
-from triton_ops.kernels.indexing import bag
-from triton_ops.kernels.segments import dense_gradient
-from triton_ops.kernels.segments.consumers import CONSUMERS
+from triton_ops.kernels.engines.segments import dense_gradient
+from triton_ops.kernels.engines.segments.consumers import CONSUMERS
+from triton_ops.kernels.indexing import ops as bag
 
 on_the_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU trips a device assertion")
 

@@ -7,7 +7,7 @@ import torch
 
 import triton_ops
 from tests.support import DEVICE, assert_same_as, launches, op_info, randn, relaid, tensor
-from triton_ops.kernels.indexing.gather import copy_rows
+from triton_ops.kernels.indexing.plan import copy_rows
 
 on_the_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU trips a device assertion")
 on_both_paths = pytest.mark.parametrize("backend", ["triton", "torch"])

@@ -13,7 +13,7 @@ from tests.support import DEVICE, INF, NAN, assert_same_as, launches, op_info, r
 from triton_ops import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from triton_ops._runtime.launch import launching_with
 from triton_ops._runtime.tuning import overridden
-from triton_ops.perf.compiling import LaunchList
+from triton_ops.perf.audit.compiling import LaunchList
 
 FORMATS = (torch.contiguous_format, torch.channels_last)
 both_formats = pytest.mark.parametrize("memory_format", FORMATS, ids=["nchw", "nhwc"])

@@ -16,7 +16,7 @@ TORCH_ACTIVATIONS = {
     if name not in (None, "gelu_tanh")
 } | {None: lambda z: z, "gelu_tanh": lambda z: F.gelu(z, approximate="tanh")}
 
-NO_SPLIT = {"products.split": {"wave": 1, "cost": 0}}
+NO_SPLIT = {"products.split": {"resident": 0, "cost": 0}}
 
 
 def kernels_in(records):

@@ -11,7 +11,7 @@ import triton_ops
 from tests.support import DEVICE, INF, NAN, ROOT, assert_same_as, launches, randn, tensor
 from triton_ops import roi_align
 from triton_ops._runtime.launch import launching_with
-from triton_ops.perf.compiling import LaunchList
+from triton_ops.perf.audit.compiling import LaunchList
 
 # For two maps of 7×10, in no order of image.
 BOXES = [
@@ -177,7 +177,7 @@ def test_a_bad_batch_index_raises_on_the_cpu(index, name, checker):
 @pytest.mark.parametrize("index", [-1, 2, NAN])
 def test_the_kernels_touch_nothing_for_a_bad_batch_index(index, monkeypatch):
     """A GPU has only the kernels' own guards, so they are run here without the CPU's check."""
-    monkeypatch.setattr("triton_ops.kernels.roi_align.plan.check_indices", lambda *_: None)
+    monkeypatch.setattr("triton_ops.kernels.roi_align.ops.check_indices", lambda *_: None)
     monkeypatch.setattr("triton_ops.kernels.roi_align.plan.ASSERTING", {})
     x = torch.ones(2, 1, 2, 2, requires_grad=True)
     out = roi_align(x, torch.tensor([[index, 0, 0, 1, 1], [1, 0, 0, 1, 1.0]]), 1)

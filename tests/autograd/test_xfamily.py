@@ -22,7 +22,7 @@ from tests.support import (
     vectors,
 )
 from triton_ops import xdivy, xlog1py, xlogy
-from triton_ops.perf.workload import assert_matches
+from triton_ops.perf.workloads.base.tolerances import assert_matches
 
 REFERENCES = {"xlogy": torch.xlogy, "xlog1py": torch.special.xlog1py, "xdivy": torch.div}
 POLES = {"xlogy": 0, "xlog1py": -1, "xdivy": 0}

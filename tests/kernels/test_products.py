@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import triton_ops
 from tests.products import fp32_precision, launched
-from triton_ops.kernels.products.tiling import split
-from triton_ops.perf.compiling import compile_launch, inspect
+from triton_ops.kernels.common.gemm_config import split_depth
+from triton_ops.perf.audit.compiling import compile_launch, inspect
 from triton_ops.perf.stub import TARGETS
 
 pytestmark = pytest.mark.real_blocks
@@ -88,11 +88,11 @@ def test_odd_sizes_do_not_spill():
 
 @given(tiles=st.integers(1, 300), steps=st.integers(1, 10**5))
 def test_a_split_leaves_no_part_empty(tiles, steps):
-    parts, share = split(tiles, steps, torch.device("meta"))
+    parts, share = split_depth(tiles, steps, torch.device("meta"))
     assert (parts - 1) * share < steps <= parts * share
 
 
 @pytest.mark.parametrize("tiles", [1, 5, 36, 131])
 def test_a_long_sum_over_few_tiles_fills_the_card(tiles):
-    parts, _ = split(tiles, 10**4, torch.device("meta"))
+    parts, _ = split_depth(tiles, 10**4, torch.device("meta"))
     assert tiles * parts >= 132

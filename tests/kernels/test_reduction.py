@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import triton_ops
 from tests.support import LAYOUTS, assert_same_as, launches, randn, relaid
 from triton_ops._runtime.launch import launching_with
-from triton_ops.perf.compiling import LaunchList
+from triton_ops.perf.audit.compiling import LaunchList
 
 NAMES = ["mean", "var", "amax", "cumsum", "softmax", "log_softmax"]
 

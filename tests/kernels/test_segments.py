@@ -5,7 +5,7 @@ import torch
 
 from tests.support import DEVICE, launches, randn, relaid
 from triton_ops._runtime.language import jit, tl
-from triton_ops.kernels.segments import RowGradients, dense_gradient, sum_rows
+from triton_ops.kernels.engines.segments import RowGradients, dense_gradient, sum_rows
 
 
 @jit

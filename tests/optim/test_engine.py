@@ -19,7 +19,7 @@ from tests.optim.support import (
 )
 from tests.support import DEVICE, FLOATS, LAYOUTS, far_apart, launches, relaid, tensor
 from triton_ops import optim
-from triton_ops.kernels.multi_tensor.batch import Batch
+from triton_ops.kernels.engines.multi_tensor.batch import Batch
 from triton_ops.optim import guards
 
 layouts = st.sampled_from(list(LAYOUTS))

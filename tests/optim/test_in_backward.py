@@ -15,9 +15,9 @@ import triton_ops
 from tests.optim.support import assert_identical, both_backends, every_rule, make
 from tests.support import DEVICE, launches, tensor
 from triton_ops.optim import step_in_backward
-from triton_ops.perf.counting import count
-from triton_ops.perf.workload import Maker
+from triton_ops.perf.audit.counting import count
 from triton_ops.perf.workloads import select
+from triton_ops.perf.workloads.base.kinds import Maker
 
 pytestmark = pytest.mark.real_blocks
 

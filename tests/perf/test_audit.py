@@ -8,13 +8,14 @@ import torch
 
 import triton_ops
 from triton_ops._runtime.launch import launching_with
-from triton_ops.perf import audit_report, sass
-from triton_ops.perf.audit import audit, kernels_of
+from triton_ops.perf.audit import report as audit_report
+from triton_ops.perf.audit import sass
+from triton_ops.perf.audit.budgets import audit, kernels_of
+from triton_ops.perf.audit.compiling import LaunchList, compile_launch
+from triton_ops.perf.audit.counting import count
 from triton_ops.perf.cli import main
-from triton_ops.perf.compiling import LaunchList, compile_launch
-from triton_ops.perf.counting import count
-from triton_ops.perf.workload import Budget, Maker
 from triton_ops.perf.workloads import all_workloads, by_label
+from triton_ops.perf.workloads.base.kinds import Budget, Maker
 
 pytestmark = [pytest.mark.real_blocks, pytest.mark.unchecked]
 
@@ -73,7 +74,7 @@ def test_a_miss_fails_the_command(tmp_path, monkeypatch):
 
 def test_every_kernel_is_reached_by_a_workload():
     reached = set().union(*map(kernels_of, all_workloads()))
-    assert "triton_ops.kernels.multi_tensor.device.square_sum_kernel" in reached
+    assert "triton_ops.kernels.engines.multi_tensor.kernels.square_sum_kernel" in reached
     assert audit_report.all_kernels() == reached
 
 

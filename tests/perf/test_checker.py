@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from triton_ops._runtime.launch import allocate, launch
-from triton_ops.perf.checker import checked
-from triton_ops.perf.counting import Traffic
-from triton_ops.perf.watch import KernelFault
+from triton_ops.perf.audit.counting import Traffic
+from triton_ops.perf.checker.accesses import KernelFault
+from triton_ops.perf.checker.launcher import checked
 
 pytestmark = pytest.mark.unchecked
 

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from tests.support import DEVICE, ROOT
-from triton_ops.perf import cli, models
+from triton_ops.perf import cli
 from triton_ops.perf.cli import main
-from triton_ops.perf.gpu_check import HEADLINE
-from triton_ops.perf.sweep import break_even
+from triton_ops.perf.gpu.run import HEADLINE
+from triton_ops.perf.sweep.timing import break_even
 from triton_ops.perf.workloads import by_label
+from triton_ops.perf.workloads.base import shapes as models
 
 pytestmark = [pytest.mark.real_blocks, pytest.mark.unchecked]
 

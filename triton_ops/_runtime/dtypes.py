@@ -65,3 +65,20 @@ def autocast_to(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     """Cast as autocast does, which leaves float64 and integers alone."""
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(dtype) if eligible else tensor
+
+
+def cast(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Under `torch.compile`, PyTorch 2.11 drops the gradient of an output from a no-op `to`."""
+    return result if result.dtype == dtype else result.to(dtype)
+
+
+def readable_as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x with the values that it has in `dtype`. Kernels widen as they load, with no copy."""
+    if x.dtype == dtype or (x.is_floating_point() and x.dtype.itemsize < dtype.itemsize):
+        return x
+    return x.to(dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in the dtype that its arithmetic runs in, which PyTorch's 16-bit gradients forgo."""
+    return x.to(compute_dtype(x.dtype))

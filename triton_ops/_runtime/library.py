@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -72,3 +72,9 @@ def operator(
         return cast(Function, call)
 
     return register
+
+
+def spread(found: Sequence[Tensor | None], wanted: Sequence[Any]) -> list[Tensor | None]:
+    """The gradients `found` in the places where `wanted` is true, with `None` between."""
+    remaining = iter(found)
+    return [next(remaining) if want else None for want in wanted]

@@ -87,10 +87,6 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
-def reset_compiler() -> None:
-    torch._dynamo.reset()
-
-
 # Autocast.
 
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
@@ -118,3 +114,25 @@ has_global_module_hooks = _has_any_global_hook
 legacy_reduction = torch.nn._reduction.legacy_get_string
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
+
+# Sparse and sharded tensors. The first two take a COO tensor as it is, with its repeats.
+
+coo_indices: Callable[[Tensor], Tensor] = Tensor._indices
+coo_values: Callable[[Tensor], Tensor] = Tensor._values
+
+
+def local_shape_and_offset(*layout: Any) -> tuple[Any, Any]:
+    """Of this rank's shard, from a DTensor's shape, mesh and placements."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(*layout)
+
+
+# Operators.
+
+assert_async = torch._assert_async
+adaptive_avg_pool2d_backward = torch.ops.aten._adaptive_avg_pool2d_backward
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

@@ -1,18 +1,18 @@
-"""Cross entropy and negative log likelihood, as the stages of a `kernels.reduction.Sweep`.
+"""Cross entropy and negative log likelihood, as the stages of a `RowReduction`.
 
 With p = softmax(x), class weights w and C classes, a row's loss is −Σ q·ln p and its gradient is
 p·Σq − q, where q = w·((1 − ε)·t + ε/C) and t is the soft target, or the hard one made one-hot.
 
 The elements are x, then t if it is soft, then w if there is one; the numbers are (1 − ε, ε/C).
 A forward pass finds each row's loss and its share of the mean's divisor. In a backward pass
-`given` is g, and then that divisor if there is one.
+`row_inputs` is g, and then that divisor if there is one.
 """
 
 from __future__ import annotations
 
 from triton_ops._runtime.language import jit, tl
 from triton_ops.formulas.elementary import INF
-from triton_ops.formulas.statistics import add_gaps, share_of, shift_of
+from triton_ops.formulas.statistics import share_of, shift_of
 
 
 @jit
@@ -30,44 +30,46 @@ def _weights(elements: tl.tuple, AT: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _target_weight(picked: tl.tuple) -> tl.tensor:
-    live, elements = picked
+def _target_weight(target: tl.tuple) -> tl.tensor:
+    live, elements = target
     return tl.where(live, _weights(elements, 1), 0)
 
 
 @jit
-def _incoming(given: tl.tuple) -> tl.tensor:
-    if len(given) > 1:
-        return given[0] / given[1]
+def _incoming(row_inputs: tl.tuple) -> tl.tensor:
+    if len(row_inputs) > 1:
+        return row_inputs[0] / row_inputs[1]
     else:
-        return given[0]
+        return row_inputs[0]
 
 
 @jit
-def mean_loss(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tuple) -> tl.tuple:
+def mean_loss(state: tl.tuple, row_inputs: tl.tuple, numbers: tl.tuple) -> tl.tuple:
     return state[0] / state[1], state[1]
 
 
 @jit
-def likelihood(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tuple) -> tl.tuple:
-    weight = _target_weight(picked)
-    return tl.where(picked[0], weighted(weight, -picked[1][0]), 0), weight
+def likelihood(
+    state: tl.tuple, row_inputs: tl.tuple, numbers: tl.tuple, target: tl.tuple
+) -> tl.tuple:
+    weight = _target_weight(target)
+    return tl.where(target[0], weighted(weight, -target[1][0]), 0), weight
 
 
 @jit
 def likelihood_slope(
-    state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tuple
+    state: tl.tuple, row_inputs: tl.tuple, numbers: tl.tuple, target: tl.tuple
 ) -> tl.tuple:
     """The only element is w, if there is one."""
-    slope = -_incoming(given)
-    if len(picked[1]) > 0:
-        slope *= picked[1][0]
+    slope = -_incoming(row_inputs)
+    if len(target[1]) > 0:
+        slope *= target[1][0]
     return (slope,)
 
 
 @jit
-def likelihood_dx(elements: tl.tuple, found: tl.tuple, at_target: tl.tensor) -> tl.tensor:
-    return tl.where(at_target, found[0], 0)
+def likelihood_dx(elements: tl.tuple, row: tl.tuple, at_target: tl.tensor) -> tl.tensor:
+    return tl.where(at_target, row[0], 0)
 
 
 @jit
@@ -83,10 +85,12 @@ def _weighted_surprises(state: tl.tuple) -> tl.tensor:
 
 
 @jit
-def hard_loss(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tuple) -> tl.tuple:
-    """A state longer than the exponentials' is that of `fold_weights`, for label smoothing."""
-    live, elements = picked
-    weight = _target_weight(picked)
+def hard_loss(
+    state: tl.tuple, row_inputs: tl.tuple, numbers: tl.tuple, target: tl.tuple
+) -> tl.tuple:
+    """A state longer than the exponentials' is that of `GAPS`, for label smoothing."""
+    live, elements = target
+    weight = _target_weight(target)
     loss = weighted(numbers[0] * weight, _surprise(state, elements[0]))
     if len(state) > 2:
         loss += numbers[1] * _weighted_surprises(state)
@@ -94,10 +98,12 @@ def hard_loss(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tu
 
 
 @jit
-def hard_slopes(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tuple) -> tl.tuple:
+def hard_slopes(
+    state: tl.tuple, row_inputs: tl.tuple, numbers: tl.tuple, target: tl.tuple
+) -> tl.tuple:
     """The shift; then g times the factor of exp(x − shift), the target's q, and the others' q/w."""
-    g = tl.where(picked[0], _incoming(given), 0)
-    on_target = g * numbers[0] * _target_weight(picked)
+    g = tl.where(target[0], _incoming(row_inputs), 0)
+    on_target = g * numbers[0] * _target_weight(target)
     on_all = g * numbers[1]
     mass = on_target
     if len(state) > 2:
@@ -106,24 +112,14 @@ def hard_slopes(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.
 
 
 @jit
-def hard_dx(elements: tl.tuple, found: tl.tuple, at_target: tl.tensor) -> tl.tensor:
-    shift, factor, on_target, _ = found
+def hard_dx(elements: tl.tuple, row: tl.tuple, at_target: tl.tensor) -> tl.tensor:
+    shift, factor, on_target, _ = row
     return share_of(elements[0], shift) * factor - tl.where(at_target, on_target, 0)
 
 
 @jit
-def smoothed_dx(elements: tl.tuple, found: tl.tuple, at_target: tl.tensor) -> tl.tensor:
-    return hard_dx(elements, found, at_target) - found[3] * _weights(elements, 1)
-
-
-@jit
-def fold_weights(
-    state: tl.tuple, elements: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
-) -> tl.tuple:
-    if len(elements) > 1:
-        return add_gaps(state, elements[0], elements[1], lanes, AXIS)
-    else:
-        return add_gaps(state, elements[0], None, lanes, AXIS)
+def smoothed_dx(elements: tl.tuple, row: tl.tuple, at_target: tl.tensor) -> tl.tensor:
+    return hard_dx(elements, row, at_target) - row[3] * _weights(elements, 1)
 
 
 @jit
@@ -132,32 +128,30 @@ def _soft_q(elements: tl.tuple, keep: tl.tensor, spread: tl.tensor) -> tl.tensor
 
 
 @jit
-def fold_soft_targets(
-    state: tl.tuple, elements: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
-) -> tl.tuple:
-    return add_gaps(state, elements[0], _soft_q(elements, numbers[0], numbers[1]), lanes, AXIS)
+def soft_terms(elements: tl.tuple, numbers: tl.tuple) -> tl.tuple:
+    return elements[0], _soft_q(elements, numbers[0], numbers[1])
 
 
 @jit
-def soft_loss(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tuple) -> tl.tuple:
+def soft_loss(state: tl.tuple, row_inputs: tl.tuple, numbers: tl.tuple) -> tl.tuple:
     return _weighted_surprises(state), tl.full(state[0].shape, 1, state[0].dtype)
 
 
 @jit
-def soft_slopes(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tuple) -> tl.tuple:
-    return state[0], state[1], state[2] / state[1], _incoming(given), numbers[0], numbers[1]
+def soft_slopes(state: tl.tuple, row_inputs: tl.tuple, numbers: tl.tuple) -> tl.tuple:
+    return state[0], state[1], state[2] / state[1], _incoming(row_inputs), numbers[0], numbers[1]
 
 
 @jit
-def soft_dx(elements: tl.tuple, found: tl.tuple, at_target: tl.tensor) -> tl.tensor:
-    top, _, factor, g, keep, spread = found
+def soft_dx(elements: tl.tuple, row: tl.tuple) -> tl.tensor:
+    top, _, factor, g, keep, spread = row
     return g * (share_of(elements[0], shift_of(top)) * factor - _soft_q(elements, keep, spread))
 
 
 @jit
-def soft_dt(elements: tl.tuple, found: tl.tuple, at_target: tl.tensor) -> tl.tensor:
-    _, _, _, g, keep, _ = found
-    return weighted(g * keep * _weights(elements, 2), _surprise(found, elements[0]))
+def soft_dt(elements: tl.tuple, row: tl.tuple) -> tl.tensor:
+    _, _, _, g, keep, _ = row
+    return weighted(g * keep * _weights(elements, 2), _surprise(row, elements[0]))
 
 
 @jit

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
-
 from triton_ops._runtime.language import jit, tl
-from triton_ops.formulas.on_torch import torch_has
 
 
-class Sweep(NamedTuple):
+class WindowAxis(NamedTuple):
     """The windows along one axis, with `before` and `after` pixels of padding.
 
     `kernel` and `stride` count in `parts` of a pixel, and a window takes every pixel that it
@@ -25,55 +22,45 @@ class Sweep(NamedTuple):
     parts: int = 1
 
 
-@torch_has(torch.div)
 @jit
-def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """The correctly rounded quotient; compiled, `/` is approximate in float32."""
-    if a.dtype == tl.float32:
-        return tl.div_rn(a, b)
-    else:
-        return a / b
+def window_span(along: WindowAxis) -> tl.tensor:
+    return (along.kernel - 1) * along.dilation + 1
 
 
 @jit
-def window_span(sweep: Sweep) -> tl.tensor:
-    return (sweep.kernel - 1) * sweep.dilation + 1
-
-
-@jit
-def window_start(window: tl.tensor, sweep: Sweep) -> tl.tensor:
+def window_start(window: tl.tensor, along: WindowAxis) -> tl.tensor:
     """The window's first pixel, which is negative in the padding."""
-    return window * sweep.stride // sweep.parts - sweep.before
+    return window * along.stride // along.parts - along.before
 
 
 @jit
-def window_end(window: tl.tensor, sweep: Sweep) -> tl.tensor:
+def window_end(window: tl.tensor, along: WindowAxis) -> tl.tensor:
     """One past the window's last pixel."""
-    return (window * sweep.stride + window_span(sweep) - 1) // sweep.parts + 1 - sweep.before
+    return (window * along.stride + window_span(along) - 1) // along.parts + 1 - along.before
 
 
 @jit
-def last_window_over(pixel: tl.tensor, sweep: Sweep) -> tl.tensor:
+def last_window_over(pixel: tl.tensor, along: WindowAxis) -> tl.tensor:
     """The last window that starts at or before the pixel, however many the output has."""
-    return ((pixel + sweep.before + 1) * sweep.parts - 1) // sweep.stride
+    return ((pixel + along.before + 1) * along.parts - 1) // along.stride
 
 
 @jit
 def pixels_counted(
-    window: tl.tensor, sweep: Sweep, size: tl.tensor, COUNT_PADDING: tl.constexpr
+    window: tl.tensor, along: WindowAxis, size: tl.tensor, COUNT_PADDING: tl.constexpr
 ) -> tl.tensor:
     """An average's divisor along one axis. What `ceil_mode` adds past the padding never counts."""
-    start, end = window_start(window, sweep), window_end(window, sweep)
+    start, end = window_start(window, along), window_end(window, along)
     if COUNT_PADDING:
-        return tl.minimum(end, size + sweep.after) - start
+        return tl.minimum(end, size + along.after) - start
     else:
         return tl.minimum(end, size) - tl.maximum(start, 0)
 
 
 @jit
-def first_tap_inside(window: tl.tensor, sweep: Sweep) -> tl.tensor:
+def first_tap_inside(window: tl.tensor, along: WindowAxis) -> tl.tensor:
     """The first tap past the padding: the one that wins a window of nothing but −∞."""
-    return (tl.maximum(-window_start(window, sweep), 0) + sweep.dilation - 1) // sweep.dilation
+    return (tl.maximum(-window_start(window, along), 0) + along.dilation - 1) // along.dilation
 
 
 @jit
@@ -95,8 +82,8 @@ def winning_pixel(
     winner: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    rows: Sweep,
-    columns: Sweep,
+    rows: WindowAxis,
+    columns: WindowAxis,
     height: tl.tensor,
     width: tl.tensor,
 ) -> tl.tensor:

@@ -6,8 +6,7 @@ The two axes are independent: a pixel's weight in a bin is the product of its tw
 from __future__ import annotations
 
 from triton_ops._runtime.language import jit, tl
-from triton_ops.formulas.elementary import INF
-from triton_ops.formulas.pooling import divide
+from triton_ops.formulas.elementary import INF, divide
 
 # How far past a pixel to look for the samples that weigh on it: one pixel, and room for rounding.
 REACH = tl.constexpr(1.0625)

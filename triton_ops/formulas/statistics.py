@@ -1,8 +1,8 @@
 """Statistics that can be built up a tile at a time, and merged.
 
-`fold(state, elements, numbers, lanes, AXIS)` adds a tile of elements to a running state, and
-`merge`, with the same signature, a tile of other states. `lanes` is the tile's mask, outside which
-it may hold anything, and how many lanes of each row are inside.
+`fold(state, values, lanes, AXIS)` adds a tile of values to a running state, and `merge`, with the
+same signature, a tile of other states. `lanes` is the tile's mask, outside which it may hold
+anything, and how many lanes of each row are inside.
 """
 
 from __future__ import annotations
@@ -17,14 +17,19 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Statistic(NamedTuple):
-    """`empty` is the state of no elements."""
+    """`empty` is the state of no elements. The values folded are the elements, or their `terms`."""
 
     fold: JitFunction
     merge: JitFunction
     empty: tuple[float, ...]
+    terms: JitFunction | None = None
+
+    def of(self, terms: JitFunction) -> Statistic:
+        """The same statistic of `terms(elements, numbers)`, which returns a tuple."""
+        return self._replace(terms=terms)
 
     def of_states(self) -> Statistic:
-        return self._replace(fold=self.merge)
+        return Statistic(self.merge, self.merge, self.empty)
 
 
 @jit
@@ -54,19 +59,11 @@ def _largest(top: tl.tensor, x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def unchanged(state: tl.tuple, given: tl.tuple, picked: tl.tuple, numbers: tl.tuple) -> tl.tuple:
-    """The `finish` of a sweep whose state is its result."""
-    return state
-
-
-@jit
-def _merge_sums(
-    state: tl.tuple, parts: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
-) -> tl.tuple:
-    sums = ()
+def _merge_sums(state: tl.tuple, parts: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
+    added = ()
     for i in tl.static_range(len(state)):
-        sums = sums + (state[i] + total(inside(parts[i], lanes), AXIS),)
-    return sums
+        added = added + (state[i] + total(inside(parts[i], lanes), AXIS),)
+    return added
 
 
 # Moments: (n, c, Σ(x − c), Σ(x − c)²), about a centre c that follows the mean. The first moment
@@ -93,11 +90,11 @@ def _recentred(state: tl.tuple, added: tl.tensor, pull: tl.tensor) -> tl.tuple:
 
 @jit
 def _fold_moments(
-    state: tl.tuple, elements: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
+    state: tl.tuple, values: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
 ) -> tl.tuple:
-    pull = total(inside(elements[0] - state[1], lanes), AXIS)
+    pull = total(inside(values[0] - state[1], lanes), AXIS)
     count, centre, first, second = _recentred(state, lanes[1], pull)
-    deviation = inside(elements[0] - centre, lanes)
+    deviation = inside(values[0] - centre, lanes)
     return (
         count,
         centre,
@@ -108,11 +105,11 @@ def _fold_moments(
 
 @jit
 def _merge_moments(
-    state: tl.tuple, parts: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
+    state: tl.tuple, parts: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
 ) -> tl.tuple:
     pull = total(inside(parts[0] * (parts[1] - state[1]), lanes), AXIS)
     count, centre, first, second = _recentred(state, total(inside(parts[0], lanes), AXIS), pull)
-    moments = _merge_sums((first, second), _moved(parts, centre), numbers, lanes, AXIS)
+    moments = _merge_sums((first, second), _moved(parts, centre), lanes, AXIS)
     return (count, centre) + moments
 
 
@@ -126,10 +123,9 @@ def _ties_for(top: tl.tensor, state: tl.tuple) -> tl.tensor:
 
 @jit
 def _fold_extreme(
-    state: tl.tuple, elements: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
+    state: tl.tuple, values: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
 ) -> tl.tuple:
-    """The first number is 1 for a maximum, and −1 for a minimum."""
-    x = _candidates(numbers[0] * elements[0], lanes)
+    x = _candidates(values[0], lanes)
     top = _largest(state[0], x, AXIS)
     ties = tl.where(x == top, _ones(x, lanes), tl.where(x == x, 0, x))
     return top, _ties_for(top, state) + total(ties, AXIS)
@@ -137,7 +133,7 @@ def _fold_extreme(
 
 @jit
 def _merge_extreme(
-    state: tl.tuple, parts: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
+    state: tl.tuple, parts: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
 ) -> tl.tuple:
     top = _largest(state[0], _candidates(parts[0], lanes), AXIS)
     return top, _ties_for(top, state) + total(inside(_ties_for(top, parts), lanes), AXIS)
@@ -169,14 +165,14 @@ def _add_exponentials(
 
 @jit
 def _fold_exponentials(
-    state: tl.tuple, elements: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
+    state: tl.tuple, values: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
 ) -> tl.tuple:
-    return _add_exponentials(state, _candidates(elements[0], lanes), 1.0, AXIS)
+    return _add_exponentials(state, _candidates(values[0], lanes), 1.0, AXIS)
 
 
 @jit
 def _merge_exponentials(
-    state: tl.tuple, parts: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
+    state: tl.tuple, parts: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
 ) -> tl.tuple:
     return _add_exponentials(state, _candidates(parts[0], lanes), inside(parts[1], lanes), AXIS)
 
@@ -199,40 +195,35 @@ def _gaps_below(
 
 
 @jit
-def add_gaps(
-    state: tl.tuple, x: tl.tensor, q: tl.tensor, lanes: tl.tuple, AXIS: tl.constexpr
-) -> tl.tuple:
-    """Fold elements with the weights q, or with ones if that is `None`."""
-    top, exponentials = _fold_exponentials(state, (x,), (), lanes, AXIS)
-    if q is None:
-        weights = _ones(x, lanes)
+def _fold_gaps(state: tl.tuple, values: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
+    """The values are x and its weights q, which are ones if left out."""
+    top, exponentials = _fold_exponentials(state, values, lanes, AXIS)
+    if len(values) == 1:
+        weights = _ones(values[0], lanes)
         mass = lanes[1]
     else:
-        weights = inside(q, lanes)
+        weights = inside(values[1], lanes)
         mass = total(weights, AXIS)
-    return top, exponentials, state[2] + mass, _gaps_below(top, state, x, weights, AXIS)
+    return top, exponentials, state[2] + mass, _gaps_below(top, state, values[0], weights, AXIS)
 
 
 @jit
-def _merge_gaps(
-    state: tl.tuple, parts: tl.tuple, numbers: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
-) -> tl.tuple:
-    top, exponentials = _merge_exponentials(state, parts, numbers, lanes, AXIS)
+def _merge_gaps(state: tl.tuple, parts: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
+    top, exponentials = _merge_exponentials(state, parts, lanes, AXIS)
     gaps = _gaps_below(top, state, parts[0], inside(parts[2], lanes), AXIS)
-    sums = _merge_sums((state[2], gaps), (parts[2], parts[3]), numbers, lanes, AXIS)
-    return (top, exponentials) + sums
+    rest = _merge_sums((state[2], gaps), (parts[2], parts[3]), lanes, AXIS)
+    return (top, exponentials) + rest
 
 
-def sum_of(fold: JitFunction) -> Statistic:
-    return Statistic(fold, _merge_sums, (0.0,))
+def sums(count: int) -> Statistic:
+    """The sums of the first `count` values."""
+    return Statistic(_merge_sums, _merge_sums, (0.0,) * count)
 
 
-def gaps_of(fold: JitFunction) -> Statistic:
-    return Statistic(fold, _merge_gaps, (-math.inf, 0.0, 0.0, 0.0))
+SUM = sums(1)
+GAPS = Statistic(_fold_gaps, _merge_gaps, (-math.inf, 0.0, 0.0, 0.0))
 
 
-SUM = sum_of(_merge_sums)
-TWO_SUMS = Statistic(_merge_sums, _merge_sums, (0.0, 0.0))
 MOMENTS = Statistic(_fold_moments, _merge_moments, (0.0, 0.0, 0.0, 0.0))
 EXTREME = Statistic(_fold_extreme, _merge_extreme, (-math.inf, 0.0))
 EXPONENTIALS = Statistic(_fold_exponentials, _merge_exponentials, (-math.inf, 0.0))

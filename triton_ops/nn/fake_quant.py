@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.checks import check_tensor
-from triton_ops.autograd.arguments import checked_dim
+from triton_ops.autograd._common.arguments import checked_dim
 from triton_ops.autograd.fake_quant import check_num_bits, fake_quant_min_max
 
 _NAME = "FakeQuantMinMax"

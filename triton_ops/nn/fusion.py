@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.module import _has_any_global_hook
 
+from triton_ops._runtime.torch_compat import (
+    BatchNormBase,
+    has_global_module_hooks,
+)
 from triton_ops.nn._fusing.bytecode import Untraceable
 from triton_ops.nn._fusing.kinds import kind_of, original_class
 from triton_ops.nn._fusing.patterns import RETURNED
@@ -60,7 +62,7 @@ def fuse(model: nn.Module) -> FuseReport:
     """
     _check_model("fuse", model)
     names = {module: name for name, module in model.named_modules()}
-    norms = [module for module in names if isinstance(module, _BatchNorm)]
+    norms = [module for module in names if isinstance(module, BatchNormBase)]
     reasons = dict.fromkeys(norms, "no forward was seen to call it")
     places: dict[nn.Module, Fused] = {}
     covered = set()
@@ -151,7 +153,7 @@ def _fused_class(base: Any) -> Any:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # `torch.jit.trace` would not see the kernels, and global hooks would not see the modules.
         tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
-        if not (kwargs or tracing or _has_any_global_hook()):
+        if not (kwargs or tracing or has_global_module_hooks()):
             program = _program_for(self)
             tensors = all(isinstance(each, Tensor) for each in args)
             if program is not None and tensors and len(args) == program.arity:

@@ -12,8 +12,8 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from triton_ops.formulas import updates
-from triton_ops.kernels.multi_tensor.batch import Entry
-from triton_ops.kernels.multi_tensor.settings import Hyperparameter, Rule
+from triton_ops.kernels.engines.multi_tensor.batch import Entry
+from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
 from triton_ops.optim.base import FusedOptimizer
 from triton_ops.optim.options import Checks, Group, Options
 from triton_ops.optim.state import Slot

@@ -14,8 +14,8 @@ from torch.optim.optimizer import ParamsT
 
 from triton_ops._runtime.devices import capturing
 from triton_ops._runtime.torch_compat import never_traced, outside_compiled_graphs, set_grad_enabled
-from triton_ops.kernels.multi_tensor.settings import Hyperparameter, Rule, Scaling, Settings
-from triton_ops.kernels.segments import RowGradients
+from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule, Scaling, Settings
+from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.optim import sharding
 from triton_ops.optim.options import (
     DEFAULTS,

@@ -14,6 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from triton_ops._runtime.torch_compat import (
+    forward_ad_enabled,
+    in_backward,
+)
 from triton_ops.optim.sharding import is_sharded
 
 _watching: weakref.WeakKeyDictionary[nn.Module, list[ForwardCalls]] = weakref.WeakKeyDictionary()
@@ -54,7 +58,7 @@ class ForwardCalls:
         return repeated and is_sharded(parameter)
 
     def note(self, module: nn.Module) -> None:
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward():
             self._recomputed.add(id(module))
         elif torch.is_grad_enabled():
             self._calls[id(module)] += 1
@@ -64,7 +68,7 @@ class ForwardCalls:
                     "step_in_backward would update each rank from its own gradients; "
                     "give it the DistributedDataParallel model, not the module inside"
                 )
-        elif not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        elif not forward_ad_enabled() and not torch.is_inference_mode_enabled():
             # Only an autograd.Function's forward turns off both kinds of gradient.
             self._calls[id(module)] += 1
             self._checkpointed.add(id(module))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from triton_ops.formulas import updates
-from triton_ops.kernels.multi_tensor.settings import Hyperparameter, Rule
+from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
 from triton_ops.optim.base import FusedOptimizer
 from triton_ops.optim.options import Checks, Group, Options
 from triton_ops.optim.state import Slot

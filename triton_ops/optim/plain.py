@@ -9,8 +9,8 @@ from torch import Tensor
 
 from triton_ops.formulas import rounding, updates
 from triton_ops.formulas.on_torch import on_torch
-from triton_ops.kernels.multi_tensor.batch import Entry, arithmetic_dtype
-from triton_ops.kernels.multi_tensor.settings import Scaling, Settings
+from triton_ops.kernels.engines.multi_tensor.batch import Entry, arithmetic_dtype
+from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
 
 
 def square_sum(gradient: Tensor) -> Tensor:

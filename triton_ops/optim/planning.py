@@ -15,8 +15,8 @@ from triton_ops._runtime.checks import check_dtype, check_tensor, check_writable
 from triton_ops._runtime.devices import capturing
 from triton_ops._runtime.dtypes import FLOATS
 from triton_ops._runtime.recording import Indirect
-from triton_ops.kernels.multi_tensor.batch import Batch, Entry
-from triton_ops.kernels.multi_tensor.settings import Scaling, Settings
+from triton_ops.kernels.engines.multi_tensor.batch import Batch, Entry
+from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
 from triton_ops.optim import plain
 from triton_ops.optim.guards import guard
 from triton_ops.optim.sharding import (
@@ -126,7 +126,7 @@ class Planner:
         pairs = zip(parameters, gradients, strict=True)
         states = [prepared(request, *pair, state, fresh) for pair in pairs]
         gradients = [g.resolve_conj().resolve_neg() for g in gradients]
-        parts = _divided(request, parameters, gradients, states)
+        parts = divide(request, parameters, gradients, states)
         tensors = _gathered(request, parameters, gradients, states, self._wrapped)
         plan = _Plan(guard(tensors.everything, len(parameters)), parts, len(parameters))
         if capturing(parameters[0].device):
@@ -217,7 +217,7 @@ def _gathered(
     return _Tensors(written, gradients, everything, addresses, key, wrapped)
 
 
-def _divided(
+def divide(
     request: Request, parameters: list[Tensor], gradients: list[Tensor], states: list[State]
 ) -> list[_Part]:
     kinds = collections.defaultdict(list)

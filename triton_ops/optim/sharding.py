@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops.kernels.multi_tensor.batch import Placement
+from triton_ops._runtime.torch_compat import (
+    local_shape_and_offset,
+)
+from triton_ops.kernels.engines.multi_tensor.batch import Placement
 
 # The process groups over which a tensor's elements are divided.
 Spread = tuple[Any, ...]
@@ -62,10 +65,9 @@ def placement_of(parameter: Any) -> Placement:
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     if not is_sharded(parameter):
         return Placement(0, strides)
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     layout = (parameter.shape, parameter.device_mesh, parameter.placements)
-    _, corner = compute_local_shape_and_global_offset(*layout)
+    _, corner = local_shape_and_offset(*layout)
     return Placement(sum(i * stride for i, stride in zip(corner, strides, strict=False)), strides)
 
 

@@ -11,10 +11,14 @@ from torch import Tensor
 
 from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_indices
-from triton_ops.kernels.multi_tensor import rows
-from triton_ops.kernels.multi_tensor.batch import Entry
-from triton_ops.kernels.multi_tensor.settings import Scaling, Settings
-from triton_ops.kernels.segments import RowGradients
+from triton_ops._runtime.torch_compat import (
+    coo_indices,
+    coo_values,
+)
+from triton_ops.kernels.engines.multi_tensor import sparse as rows
+from triton_ops.kernels.engines.multi_tensor.batch import Entry
+from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
+from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.optim import plain
 from triton_ops.optim.planning import Job, Request, entry_of, prepared
 from triton_ops.optim.sharding import Spread, is_sharded
@@ -35,7 +39,7 @@ def sparse_job(
         raise NotImplementedError(f"{name}: a {kind} parameter cannot take a sparse gradient")
     if isinstance(gradient, Tensor):
         own = prepared(request, parameter, gradient, state, fresh)
-        for size, indices in zip(gradient.shape, gradient._indices(), strict=False):
+        for size, indices in zip(gradient.shape, coo_indices(gradient), strict=False):
             check_indices(name, "a sparse gradient's index", indices, 0, size)
         kernels = not request.differentiable and uses_kernels(parameter.device)
         entry = entry_of(request.schema, parameter, gradient, own)
@@ -50,15 +54,15 @@ def sparse_job(
 
 def rows_of(gradient: Tensor) -> RowGradients:
     """A COO tensor, with its sparse axes numbered as one."""
-    indices, sizes = gradient._indices(), gradient.shape[: gradient.sparse_dim()]
+    indices, sizes = coo_indices(gradient), gradient.shape[: gradient.sparse_dim()]
     if len(sizes) == 1:
-        return RowGradients(indices[0], gradient._values(), sizes[0])
+        return RowGradients(indices[0], coo_values(gradient), sizes[0])
     numbers = indices.new_zeros(indices.shape[1])
     for size, index in zip(sizes, indices, strict=True):
         # An index out of range must not pass for another row's.
         inside = (numbers >= 0) & (index >= 0) & (index < size)
         numbers = torch.where(inside, numbers * size + index, -2)
-    return RowGradients(numbers, gradient._values(), math.prod(sizes))
+    return RowGradients(numbers, coo_values(gradient), math.prod(sizes))
 
 
 class _SparseJob(NamedTuple):

@@ -18,6 +18,7 @@ from triton_ops._runtime.layout import (
     vector_multiple,
 )
 from triton_ops._runtime.tuning import Tunable
+from triton_ops.kernels.common.splitting import MANY_WAVES, split
 
 _TUNABLE = Tunable(
     "fake_quant",
@@ -28,8 +29,6 @@ _TUNABLE = Tunable(
     ],
 )
 
-# Some 30 programs for each of an H100's multiprocessors, so that the last wave is a small share.
-_ENOUGH_PROGRAMS = 4096
 # A walk's two sums are written and read again: 16 bytes for this many elements is under 2%.
 _FEWEST_PER_WALK = 64
 # The widest that a tile gets while there are rows left to fill it with.
@@ -114,8 +113,8 @@ def plan(like: Layout, axis: int | None, strides: Ints, bits: int, device: torch
     reach = max(rows * columns, rows * row_stride + columns)
 
     # A ragged end would make every access of a long single row scalar, so it goes on its own.
-    split = rows == 1 and columns > block and not matrix.by_column
-    whole = columns // _GROUP * _GROUP if split else columns
+    ragged = rows == 1 and columns > block and not matrix.by_column
+    whole = columns // _GROUP * _GROUP if ragged else columns
     pieces, all_walks = [], 0
     for left, width in ((0, whole), (whole, columns - whole)):
         if rows * width == 0:
@@ -123,10 +122,9 @@ def plan(like: Layout, axis: int | None, strides: Ints, bits: int, device: torch
         tile = _tile(rows, width, block)
         walk = 0 if matrix.by_column else 1
         tiles = ceil_div(rows, tile[0]), ceil_div(width, tile[1])
-        wanted_walks = ceil_div(_ENOUGH_PROGRAMS, tiles[1 - walk])
-        steps = max(ceil_div(tiles[walk], wanted_walks), ceil_div(_FEWEST_PER_WALK, tile[walk]))
-        walks = ceil_div(tiles[walk], steps)
-        geometry = (rows, width, row_stride, column_stride, ceil_div(tiles[walk], walks))
+        fewest = ceil_div(_FEWEST_PER_WALK, tile[walk])
+        walks, steps = split(tiles[walk], tiles[1 - walk], device, MANY_WAVES, fewest)
+        geometry = (rows, width, row_stride, column_stride, steps)
         meta = {
             "BITS": bits,
             "WALK": walk,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.checks import check_tensor
-from triton_ops.formulas.pooling import Sweep, window_span
-from triton_ops.kernels.images import integer, is_channels_last, pair
+from triton_ops.formulas.pooling import WindowAxis, window_span
+from triton_ops.kernels.common.images import integer, is_channels_last, pair
 
 Pair = tuple[int, int]
 
@@ -21,8 +21,8 @@ span = window_span.fn
 class Pool(NamedTuple):
     """One pool over images of one size. A `divisor` of 0 means the count of pixels."""
 
-    rows: Sweep
-    columns: Sweep
+    rows: WindowAxis
+    columns: WindowAxis
     height: int
     width: int
     out_height: int
@@ -38,7 +38,7 @@ def flattened(pool: Pool) -> list[int]:
 
 
 def unflattened(numbers: Sequence[int]) -> Pool:
-    return Pool(Sweep(*numbers[:6]), Sweep(*numbers[6:12]), *numbers[12:])
+    return Pool(WindowAxis(*numbers[:6]), WindowAxis(*numbers[6:12]), *numbers[12:])
 
 
 def as_arguments(pool: Pool) -> tuple[Pair, Pair, Pair, Pair]:
@@ -76,13 +76,13 @@ def _padding(name: str, padding: Any, kernel: tuple[int, int]) -> Sequence[int]:
     return down, down, across, across
 
 
-def _window_count(size: int, sweep: Sweep, ceil_mode: bool) -> int:
-    room = size + sweep.before + sweep.after - span(sweep)
+def _window_count(size: int, along: WindowAxis, ceil_mode: bool) -> int:
+    room = size + along.before + along.after - span(along)
     if not ceil_mode:
-        return room // sweep.stride + 1
-    last = (room + sweep.stride - 1) // sweep.stride
+        return room // along.stride + 1
+    last = (room + along.stride - 1) // along.stride
     # A window that would start past the image is dropped.
-    return last if last * sweep.stride >= size + sweep.before else last + 1
+    return last if last * along.stride >= size + along.before else last + 1
 
 
 def _image_size(
@@ -117,8 +117,8 @@ def sliding_pool(
         raise RuntimeError(f"{name}: divisor_override must not be zero")
     height, width = _image_size(name, x, 3)
 
-    rows = Sweep(kernel[0], steps[0], top, bottom, gaps[0], 1)
-    columns = Sweep(kernel[1], steps[1], left, right, gaps[1], 1)
+    rows = WindowAxis(kernel[0], steps[0], top, bottom, gaps[0], 1)
+    columns = WindowAxis(kernel[1], steps[1], left, right, gaps[1], 1)
     out = _window_count(height, rows, ceil_mode), _window_count(width, columns, ceil_mode)
     if out[0] < 1 or out[1] < 1:
         raise RuntimeError(
@@ -143,6 +143,6 @@ def adaptive_pool(name: str, x: Tensor, output_size: Any) -> Pool:
         down, across = output_size
         output_size = height if down is None else down, width if across is None else across
     out = pair(name, "output_size", output_size, 0, _AdaptiveSizeError)
-    rows = Sweep(height, height, 0, 0, 1, max(out[0], 1))
-    columns = Sweep(width, width, 0, 0, 1, max(out[1], 1))
+    rows = WindowAxis(height, height, 0, 0, 1, max(out[0], 1))
+    columns = WindowAxis(width, width, 0, 0, 1, max(out[1], 1))
     return Pool(rows, columns, height, width, *out, 1 if is_channels_last(x) else 0, 0, 0)

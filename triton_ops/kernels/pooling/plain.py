@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triton_ops._runtime.dtypes import compute_dtype
+from triton_ops._runtime.torch_compat import (
+    adaptive_avg_pool2d_backward,
+)
 from triton_ops.formulas import pooling as formulas
 from triton_ops.formulas.on_torch import on_torch
-from triton_ops.kernels.images import in_format
+from triton_ops.kernels.common.images import in_format
 from triton_ops.kernels.pooling.geometry import Pool, as_arguments, span, winner_dtype
 
 _first_tap_inside = on_torch(formulas.first_tap_inside)
@@ -60,10 +63,10 @@ def maxima(x: Tensor, pool: Pool, record: bool, locate: bool) -> list[Tensor]:
     padded = F.pad(x, _margins(pool), value=-torch.inf)
     out, places = F.max_pool2d_with_indices(padded, kernel, stride, (0, 0), dilation)
 
-    def tap(place: Tensor, window: Tensor, sweep: formulas.Sweep) -> Tensor:
-        found = (place - sweep.before - _window_start(window, sweep)) // sweep.dilation
+    def tap(place: Tensor, window: Tensor, along: formulas.WindowAxis) -> Tensor:
+        found = (place - along.before - _window_start(window, along)) // along.dilation
         # In a window of nothing but −∞, the padding has won.
-        return torch.maximum(found, _first_tap_inside(window, sweep))
+        return torch.maximum(found, _first_tap_inside(window, along))
 
     row, column = _positions(pool, x.device)
     winners = tap(places // padded.shape[-1], row, rows) * columns.kernel
@@ -118,7 +121,7 @@ def means_backward(g: Tensor, pool: Pool) -> Tensor:
     if g.numel() == 0:
         dx = wide.sum((-2, -1), keepdim=True).expand(*leading, pool.height, pool.width)
     elif _is_adaptive(pool):
-        dx = torch.ops.aten._adaptive_avg_pool2d_backward(wide, like(pool.height, pool.width))
+        dx = adaptive_avg_pool2d_backward(wide, like(pool.height, pool.width))
     else:
         kernel, stride, *_ = as_arguments(pool)
         shares, padded = wide / _divisors(pool, g.device), like(*_covered(pool))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +11,17 @@ from torch import Tensor
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
 from triton_ops._runtime.language import JitFunction, tl
 from triton_ops._runtime.launch import allocate, launch
-from triton_ops._runtime.layout import Ints, Layout, ceil_div, vector_multiple, with_strides
-from triton_ops._runtime.library import operator
+from triton_ops._runtime.layout import Ints, Layout, ceil_div, vector_multiple
 from triton_ops._runtime.tuning import Tunable
-from triton_ops.formulas.pooling import Sweep, scaled
-from triton_ops.kernels.images import image_strides
-from triton_ops.kernels.pointwise import map_into
-from triton_ops.kernels.pooling.geometry import Pool, span, unflattened, winner_dtype
-from triton_ops.kernels.pooling.strips import pool_strips_backward_kernel, pool_strips_kernel
-from triton_ops.kernels.pooling.windows import pool_windows_backward_kernel, pool_windows_kernel
+from triton_ops.formulas.pooling import WindowAxis
+from triton_ops.kernels.common.images import image_strides
+from triton_ops.kernels.pooling.geometry import Pool, span, unflattened
+from triton_ops.kernels.pooling.kernels import (
+    pool_strips_backward_kernel,
+    pool_strips_kernel,
+    pool_windows_backward_kernel,
+    pool_windows_kernel,
+)
 
 # The largest kernel and stride that are unrolled. Each such window is compiled for itself.
 _UNROLLED = 3
@@ -56,21 +57,21 @@ class _Plan(NamedTuple):
         launch(self.kernel, self.grid, device, *tensors[: self.arity], *self.geometry, **self.meta)
 
 
-def _in_whole_pixels(sweep: Sweep) -> Sweep:
+def _in_whole_pixels(along: WindowAxis) -> WindowAxis:
     """An adaptive pool whose output divides its input is an ordinary one."""
-    if sweep.kernel % sweep.parts:
-        return sweep
-    return sweep._replace(
-        kernel=sweep.kernel // sweep.parts, stride=sweep.stride // sweep.parts, parts=1
+    if along.kernel % along.parts:
+        return along
+    return along._replace(
+        kernel=along.kernel // along.parts, stride=along.stride // along.parts, parts=1
     )
 
 
-def _is_small(sweep: Sweep) -> bool:
-    return max(sweep.kernel, sweep.stride) <= _UNROLLED and sweep.dilation == sweep.parts == 1
+def _is_small(along: WindowAxis) -> bool:
+    return max(along.kernel, along.stride) <= _UNROLLED and along.dilation == along.parts == 1
 
 
-def _takes_all(sweep: Sweep, size: int, windows: int) -> bool:
-    return windows == 1 and sweep.kernel == size and sweep.before == 0
+def _takes_all(along: WindowAxis, size: int, windows: int) -> bool:
+    return windows == 1 and along.kernel == size and along.before == 0
 
 
 def _vector(source: Layout, pool: Pool, along_columns: bool) -> int:
@@ -84,7 +85,7 @@ def _vector(source: Layout, pool: Pool, along_columns: bool) -> int:
     return min(vector_multiple(math.gcd(*sizes, *others)), 16 // source.dtype.itemsize)
 
 
-def _plan(
+def plan_pool(
     given: Layout, device: torch.device, numbers: Ints, maximum: bool, backward: bool, looped: bool
 ) -> _Plan:
     """Plan a pass that reads `given`, x or g. `looped` asks for what only the loops can do."""
@@ -129,56 +130,7 @@ def _plan(
     geometry = (source.strides, *batched[:2], *pool[2:6], pool.divisor or None)
     if unrolled:
         kernel = pool_strips_backward_kernel if backward else pool_strips_kernel
-        constants = [Sweep(*map(tl.constexpr, sweep)) for sweep in (rows, columns)]
+        constants = [WindowAxis(*map(tl.constexpr, along)) for along in (rows, columns)]
         return _Plan(result, kernel, 3, grid, (*geometry, *constants, run), meta)
     kernel = pool_windows_backward_kernel if backward else pool_windows_kernel
     return _Plan(result, kernel, 4, grid, (*geometry, rows, columns), meta)
-
-
-def _fake(like: Tensor, pool: Pool, backward: bool, dtype: torch.dtype | None = None) -> Tensor:
-    size = (pool.height, pool.width) if backward else (pool.out_height, pool.out_width)
-    shape = (*like.shape[:-2], *size)
-    return like.new_empty_strided(shape, image_strides(shape, pool.channels_last), dtype=dtype)
-
-
-def _fake_maxima(x: Tensor, numbers: Sequence[int], record: bool, locate: bool) -> list[Tensor]:
-    pool = unflattened(numbers)
-    dtypes = [x.dtype, *[winner_dtype(pool)] * record, *[torch.int64] * locate]
-    return [_fake(x, pool, False, dtype) for dtype in dtypes]
-
-
-@operator("max_pool2d", _fake_maxima)
-def maxima(x: Tensor, pool: list[int], record: bool, locate: bool) -> list[Tensor]:
-    """The maxima, then their taps if `record`, then their indices in the plane if `locate`."""
-    device = x.device
-    plan = _plan(Layout.of(x), device, tuple(pool), True, False, locate)
-    out = plan.allocate(device)
-    winners = plan.allocate(device, winner_dtype(unflattened(pool))) if record else None
-    indices = plan.allocate(device, torch.int64) if locate else None
-    plan.run(x, out, winners, indices)
-    return [each for each in (out, winners, indices) if each is not None]
-
-
-@operator("max_pool2d_backward", lambda g, record, x, pool: _fake(g, unflattened(pool), True))
-def maxima_backward(g: Tensor, record: Tensor, x: Tensor | None, pool: list[int]) -> Tensor:
-    """dx, from the winning taps; or, for every tie, from the maxima and `x`."""
-    plan = _plan(Layout.of(g), g.device, tuple(pool), True, True, x is not None)
-    dx = plan.allocate(g.device)
-    # A saved-tensor hook may hand a tensor back in another layout.
-    record = with_strides(record, image_strides(record.shape, unflattened(pool).channels_last))
-    plan.run(g, dx, record, None if x is None else with_strides(x, plan.result.strides))
-    return dx
-
-
-@operator("avg_pool2d", lambda source, pool, backward: _fake(source, unflattened(pool), backward))
-def means(source: Tensor, pool: list[int], backward: bool) -> Tensor:
-    """The means of x's windows; or, `backward`, dx from g."""
-    plan = _plan(Layout.of(source), source.device, tuple(pool), False, backward, False)
-    result = plan.allocate(source.device)
-    if plan.kernel is None:
-        whole = unflattened(pool)
-        factor = 1 / (whole.divisor or whole.height * whole.width)
-        map_into((result,), (scaled,), (source, factor), compute_dtype(source.dtype))
-    else:
-        plan.run(source, result, None, None)
-    return result

@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triton_ops._runtime.dtypes import compute_dtype
+from triton_ops._runtime.torch_compat import (
+    assert_async,
+)
 from triton_ops.formulas import roi_align as formulas
 from triton_ops.formulas.on_torch import on_torch
 
@@ -53,7 +56,7 @@ def _matrix(boxes: Tensor, scale: float, sampling: Sampling) -> tuple[Tensor, ..
     """The bin, the pixel and the weight of each entry; and which boxes are finite."""
     batch, height, width, out_height, out_width = sampling[:5]
     image, left, top, right, bottom = boxes.unbind(1)
-    torch._assert_async(((image >= 0) & (image < batch)).all())
+    assert_async(((image >= 0) & (image < batch)).all())
     down, finite_down = _axis_weights(top, bottom, scale, out_height, height, sampling)
     across, finite_across = _axis_weights(left, right, scale, out_width, width, sampling)
     box, i, y = down.nonzero(as_tuple=True)

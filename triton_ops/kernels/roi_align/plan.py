@@ -7,22 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from triton_ops._runtime.checks import check_indices
-from triton_ops._runtime.devices import on_host
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
-from triton_ops._runtime.launch import ASSERTING, allocate, launch
+from triton_ops._runtime.launch import ASSERTING
 from triton_ops._runtime.layout import Ints, Layout, ceil_div, vector_multiple
-from triton_ops._runtime.library import operator
 from triton_ops._runtime.tuning import Tunable
-from triton_ops.kernels.images import image_strides
-from triton_ops.kernels.roi_align import plain
-from triton_ops.kernels.roi_align.device import (
-    roi_align_backward_kernel,
-    roi_align_kernel,
-    sort_boxes_kernel,
-)
+from triton_ops.kernels.common.images import image_strides
 from triton_ops.kernels.roi_align.plain import Sampling
 
 _FORWARD = Tunable(
@@ -53,7 +43,7 @@ class _Launch(NamedTuple):
     meta: dict[str, Any]
 
 
-def _result(
+def result_layout(
     shape: Sequence[int], count: int, sampling: Sampling, backward: bool
 ) -> tuple[Ints, Ints]:
     """The shape and strides of the output, from x's shape; or of dx, from g's."""
@@ -64,13 +54,13 @@ def _result(
     return shape, image_strides(shape, backward and sampling.channels_last)
 
 
-def _plan(
+def plan_roi_align(
     source: Layout, boxes: Layout, device: torch.device, sampling: Sampling, backward: bool
 ) -> tuple[tuple[Ints, Ints], list[_Launch]]:
     """The result's shape and strides, and the launches that fill it."""
     batch, height, width, out_height, out_width, ratio, aligned, channels_last = sampling
     count, channels = boxes.shape[0], source.shape[1]
-    result = _result(source.shape, count, sampling, backward)
+    result = result_layout(source.shape, count, sampling, backward)
     reach = max(source.reach, boxes.reach, math.prod(result[0]), 5 * count, 2 * batch)
     meta = {
         "ALIGNED": bool(aligned),
@@ -102,51 +92,3 @@ def _plan(
         _Launch((batch,), (boxes.strides, batch, *sizes), meta | sorting),
         _Launch(grid, geometry, meta | tile | {"CHANNELS_LAST": bool(channels_last)}),
     ]
-
-
-def _fake(
-    source: Tensor, boxes: Tensor, scale: float, sampling: Any, backward: bool, _: bool
-) -> Tensor:
-    result = _result(source.shape, boxes.shape[0], Sampling(*sampling), backward)
-    return source.new_empty_strided(*result)
-
-
-@operator("roi_align", _fake, has_plain_path=True)
-def resample(
-    source: Tensor, boxes: Tensor, scale: float, sampling: list[int], backward: bool, kernels: bool
-) -> Tensor:
-    """The output from x; or, `backward`, dx from g. `sampling` holds a `Sampling`'s fields."""
-    device, fields = source.device, Sampling(*sampling)
-    (shape, strides), launches = _plan(
-        Layout.of(source), Layout.of(boxes), device, fields, backward
-    )
-    if not backward:
-        _check_batch_indices(boxes, fields.batch)
-    if not kernels:
-        result = source.new_empty_strided(shape, strides)
-        if source.numel() == 0 or result.numel() == 0 or source.is_meta:
-            return result.zero_()
-        (plain.backward if backward else plain.forward)(source, boxes, scale, fields, result)
-        return result
-
-    result = allocate(shape, source.dtype, device, strides)
-    grid, geometry, meta = launches[-1]
-    if not backward:
-        launch(roi_align_kernel, grid, device, source, boxes, result, *geometry, scale, **meta)
-        return result
-    # No image lists a box whose batch index is out of range.
-    table = allocate((5, boxes.shape[0]), torch.int32, device, filled=False)
-    ranges = allocate((fields.batch, 2), torch.int32, device)
-    lists, sort = (boxes, table, ranges), launches[0]
-    launch(sort_boxes_kernel, sort.grid, device, *lists, *sort.geometry, scale, **sort.meta)
-    launch(
-        roi_align_backward_kernel, grid, device, source, *lists, result, *geometry, scale, **meta
-    )
-    return result
-
-
-def _check_batch_indices(boxes: Tensor, batch: int) -> None:
-    if on_host(boxes):
-        # NaN is in no range, and NumPy has no bfloat16.
-        indices = boxes.detach()[:, 0].double().nan_to_num(-math.inf)
-        check_indices("roi_align", "boxes' batch index", indices, 0, batch)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from triton_ops._runtime.dtypes import FLOATS
 from triton_ops.autograd.batch_norm import batch_norm_act
-from triton_ops.kernels.batch_norm.walk import is_channels_last
+from triton_ops.kernels.batch_norm.plan import is_channels_last
 from triton_ops.nn._fusing.kinds import kind_of
 from triton_ops.nn._fusing.patterns import Match, find_matches
 from triton_ops.nn._fusing.tracer import Step, Tracer

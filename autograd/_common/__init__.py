@@ -1,0 +1,1 @@
+"""Argument checks, and the code that the Functions share."""

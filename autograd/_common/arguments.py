@@ -1,0 +1,129 @@
+"""Checks and conversions of arguments that several operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.checks import check_dtype
+from triton_ops._runtime.dtypes import FLOATS, INTEGERS, autocast_dtype
+from triton_ops._runtime.torch_compat import base_of
+
+NUMBER = (int, float, torch.SymInt, torch.SymFloat)
+
+_NOT_BOOL = tuple(dtype for dtype in FLOATS + INTEGERS if dtype != torch.bool)
+
+
+def check_int(operator: str, name: str, value: object) -> None:
+    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
+        raise TypeError(f"{operator}: {name} must be an int, but got {type(value).__name__}")
+
+
+def checked_dim(name: str, dim: Any, rank: int) -> int:
+    """`dim` counted from 0. A 0-d tensor answers to 0 and −1."""
+    if type(dim) is not int:
+        if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+            raise TypeError(f"{name}: dim must be an int, but got {type(dim).__name__}")
+        dim = index(dim)
+    count = max(rank, 1)
+    if not -count <= dim < count:
+        raise IndexError(
+            f"{name}: Dimension out of range "
+            f"(expected dim to be in range of [{-count}, {count - 1}], but got {dim})"
+        )
+    return dim % count
+
+
+def check_along(operator: str, name: str, vector: Tensor, x: Tensor, dim: int) -> None:
+    """Require a 1-D tensor to be as long as a dimension of x."""
+    if vector.shape[0] != x.shape[dim]:
+        raise RuntimeError(
+            f"{operator}: {name} has length {vector.shape[0]}, but must match dimension {dim} of "
+            f"x, which has size {x.shape[dim]} (shape {tuple(x.shape)})"
+        )
+
+
+def refuse_bool(operator: str, input: Tensor) -> None:
+    """For the operators that keep integers but, as in PyTorch, take no booleans."""
+    if isinstance(input, Tensor) and input.dtype == torch.bool:
+        check_dtype(operator, "input", input.dtype, _NOT_BOOL)
+
+
+def checked_axes(name: str, dim: Any, rank: int) -> list[int]:
+    """The sorted axes that `dim` names; `None` or an empty sequence names them all."""
+    if not isinstance(dim, (tuple, list)):
+        dim = () if dim is None else (dim,)
+    axes = sorted([checked_dim(name, each, rank) for each in dim])
+    for i in range(1, len(axes)):
+        if axes[i] == axes[i - 1]:
+            raise RuntimeError(f"{name}: dim {axes[i]} appears multiple times in the list of dims")
+    return axes if axes and rank else list(range(rank))
+
+
+def chosen_dtype(name: str, x: Tensor, dtype: Any, *, autocasts: bool = False) -> torch.dtype:
+    """The result's dtype. With `autocasts`, a GPU's autocast region makes it float32."""
+    if dtype is None:
+        narrow = x.dtype in (torch.float16, torch.bfloat16)
+        widened = autocasts and narrow and not x.is_cpu and autocast_dtype(x.device) is not None
+        return torch.float32 if widened else x.dtype
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{name}: dtype must be a torch.dtype, but got {type(dtype).__name__}")
+    return dtype
+
+
+def check_inexact(name: str, dtype: torch.dtype) -> None:
+    if not dtype.is_complex:
+        check_dtype(name, "input", dtype)
+
+
+def distinct(*inputs: Any) -> Sequence[Any]:
+    """The inputs, with a view for each repeat: `torch.compile` refuses a tensor passed twice."""
+    if not torch.compiler.is_compiling():
+        return inputs
+    return [
+        t.view_as(t) if isinstance(t, Tensor) and any(t is u for u in inputs[:i]) else t
+        for i, t in enumerate(inputs)
+    ]
+
+
+def check_overwritable(operator: str, tensor: Tensor) -> None:
+    """Raise what autograd would raise after an in-place write, but before it."""
+    if torch.compiler.is_compiling():
+        return
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{operator}: cannot write to an inference tensor outside InferenceMode")
+    if torch.is_grad_enabled() and tensor.requires_grad and base_of(tensor).is_leaf:
+        raise RuntimeError(
+            f"{operator}: a leaf Variable that requires grad, or a view of one, "
+            "is being used in an in-place operation"
+        )
+
+
+def into(operator: str, out: Tensor | None, result: Tensor) -> Tensor:
+    """Honour an `out=` argument, at the cost of a copy."""
+    if out is None:
+        return result
+    if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError(
+            f"{operator}: functions with out=... arguments don't support automatic "
+            "differentiation, but one of the arguments requires grad"
+        )
+    if out.device != result.device or not torch.can_cast(result.dtype, out.dtype):
+        raise RuntimeError(
+            f"{operator}: the result ({result.dtype} on {result.device}) can't be cast to "
+            f"out ({out.dtype} on {out.device})"
+        )
+    if out.shape != result.shape:
+        out.resize_(result.shape)
+    return out.copy_(result)
+
+
+def scalar_on(device: torch.device, value: Any) -> Any:
+    """Bring a 0-d CPU tensor to `device`. Anything else passes through."""
+    if isinstance(value, Tensor) and value.is_cpu and value.dim() == 0:
+        return value.to(device, non_blocking=True)
+    return value

@@ -1,0 +1,71 @@
+"""What the losses that are built on the pointwise engine share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.backend import (
+    PYTORCH,
+)
+from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
+from triton_ops._runtime.dtypes import FLOATS, INTEGERS, autocast_dtype, compute_dtype
+from triton_ops._runtime.library import spread
+from triton_ops._runtime.torch_compat import legacy_reduction
+from triton_ops.autograd._common.gradients import first_order
+
+
+def check_operands(name: str, operands: Mapping[str, Any]) -> torch.device:
+    """Require real tensors on one device, and return it."""
+    for argument, operand in operands.items():
+        check_dtype(name, argument, check_tensor(name, argument, operand).dtype, FLOATS + INTEGERS)
+    return common_device(name, {argument: t.device for argument, t in operands.items()})
+
+
+def check_reduction(name: str, reduction: str) -> None:
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(
+            f"{name}: {reduction} is not a valid value for reduction; use none, mean or sum"
+        )
+
+
+def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """PyTorch's deprecated flags, which warn, win over `reduction`."""
+    if size_average is None and reduce is None:
+        return reduction
+    return legacy_reduction(size_average, reduce)
+
+
+def loss_dtype(dtypes: Sequence[torch.dtype], device: torch.device) -> torch.dtype:
+    """The promoted dtype. Autocast makes it float32, which needs no float32 copy of an input."""
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+    return dtype if autocast_dtype(device) is None else compute_dtype(dtype)
+
+
+def pytorch_is_as_good(x: Tensor, target: object) -> bool:
+    """Whether PyTorch's own loss has no 16-bit sum or mixture of dtypes to get wrong."""
+    wide = x.dtype in (torch.float32, torch.float64)
+    return wide and isinstance(target, Tensor) and target.dtype == x.dtype
+
+
+def wanted_gradients(
+    ctx: Any,
+    places: Sequence[int],
+    registered: Callable[..., list[Tensor]],
+    passes: Callable[..., list[Tensor]],
+    *inputs: Any,
+) -> tuple[Tensor | None, ...]:
+    """What `backward` returns. `passes(*inputs, wanted, path)` serves the arguments at `places`."""
+    needed, path = ctx.needs_input_grad, ctx.path
+    wanted = [place < len(needed) and needed[place] for place in places]
+    found = first_order(
+        lambda *inputs: registered(*inputs, wanted, path),
+        lambda *inputs: passes(*inputs, wanted, PYTORCH),
+        *inputs,
+    )
+    return tuple(spread(found, needed))

@@ -1,0 +1,1 @@
+"""Holds each workload to its budget, with no GPU."""

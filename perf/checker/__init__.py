@@ -1,0 +1,1 @@
+"""The checked interpreter, under which the tests run every kernel."""

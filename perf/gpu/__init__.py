@@ -1,0 +1,1 @@
+"""`make gpu-check`: what only a GPU can prove, time and tune."""

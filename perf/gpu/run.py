@@ -1,0 +1,147 @@
+"""Makes the most of a few minutes on a GPU: the most valuable part first, saved as it goes."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from triton_ops._runtime import tuning
+from triton_ops.perf.common.display import console, progress
+from triton_ops.perf.common.machine import this_machine
+from triton_ops.perf.common.results import Row, environment, write_json
+from triton_ops.perf.common.workers import Workers
+from triton_ops.perf.gpu.checks import run_check
+from triton_ops.perf.gpu.search import search
+from triton_ops.perf.sweep.report import run_sweep
+from triton_ops.perf.sweep.timing import Case, Sweep, default_sizes
+from triton_ops.perf.workloads.base.kinds import Operator, Workload
+
+HEADLINE = (
+    *("adamax", "adagrad_da", "xlogy", "xlogy:rows", "xdivy", "adamw", "adamax:clipped"),
+    *(
+        "cross_entropy",
+        "batch_norm_act:residual_channels_last",
+        "bias_add",
+        "embedding_step",
+        "matmul",
+        "conv2d:3x3",
+        "transformer_step",
+    ),
+)
+# The share of the time by which each part must be over. What one leaves goes to the next.
+_ENDS = {
+    "reference": 0.35,
+    "repeatable": 0.4,
+    "huge": 0.45,
+    "graph": 0.5,
+    "compiled": 0.6,
+    "sweep": 0.75,
+    "search": 0.95,
+}
+
+
+def gpu_check(workloads: Sequence[Workload], out: Path, *, seconds: float, jobs: int) -> bool:
+    """Says whether all that ran passed. With no GPU it is a rehearsal, at small sizes."""
+    start, machine = time.monotonic(), this_machine()
+    on_gpu = machine.device.type == "cuda"
+    if not on_gpu:
+        console.print(
+            "No GPU: rehearsing in the interpreter. No time below is a kernel's.", style="yellow"
+        )
+    report: Row = {
+        "environment": environment(machine.device),
+        "rehearsal": not on_gpu,
+        "checks": [],
+        "not_reached": [],
+        "search": [],
+    }
+    deadlines = {part: start + share * seconds for part, share in _ENDS.items()}
+
+    def save() -> None:
+        write_json(out / "gpu-check.json", "gpu_check", report)
+
+    with Workers(jobs) as workers:
+        for name, labels in _subjects(workloads).items():
+            rows, left = _checked(name, labels, workers, deadlines[name])
+            report["checks"] += rows
+            report["not_reached"] += [{"check": name, "workload": label} for label in left]
+            save()
+            failures = [row for row in rows if row["error"]]
+            console.print(
+                f"{name}: {len(rows) - len(failures)} passed, {len(failures)} failed, "
+                f"{len(left)} not reached"
+            )
+            for row in failures:
+                console.print(f"  {row['workload']}: {row['error'].strip()[-400:]}", style="red")
+
+        headline = [w for label in HEADLINE for w in workloads if w.label == label] or workloads[:1]
+        sizes = [default_sizes(w, machine.device, quick=True) for w in headline]
+        # Every workload at its largest size comes before any at a smaller one.
+        cases = [
+            Case(workload, dtype, own[-rank])
+            for rank in ((1, 2, 3) if on_gpu else (2,))
+            for workload, own in zip(headline, sizes, strict=True)
+            for dtype in workload.dtypes
+            if rank <= len(own)
+        ]
+        swept = run_sweep(
+            Sweep(machine, seconds=0.05, skipped=["compiled"]), cases, out, deadlines["sweep"]
+        )
+
+        architecture = report["environment"]["architecture"]
+        path = (tuning.TABLES if on_gpu else out) / f"{architecture}.json"
+        winners = tuning.read_table(architecture)
+        for row in search([*headline, *workloads], machine, workers, deadlines["search"]):
+            report["search"].append(row)
+            winners[row["tunable"]] = row["winner"]
+            save()
+            for each in {path, out / path.name}:
+                write_json(
+                    each, "tuning", {"environment": report["environment"], "configs": winners}
+                )
+    console.print(f"search: {len(report['search'])} configurations in {path}. The rest is in {out}")
+    # A kernel that crashes or hangs its worker shows only as a check with no answer.
+    unproved = [row["workload"] for row in report["not_reached"] if row["check"] == "reference"]
+    if unproved:
+        console.print(f"Run these again, unchecked so far: {' '.join(unproved)}", style="red")
+    return swept and not unproved and not any(row["error"] for row in report["checks"])
+
+
+def _subjects(workloads: Sequence[Workload]) -> dict[str, list[str]]:
+    """The labels for each check. One row of each operator comes before a second of any."""
+    firsts = list({w.name: w for w in reversed(workloads)}.values())[::-1]
+    everything = list(dict.fromkeys(w.label for w in (*firsts, *workloads)))
+    operators = [w.label for w in firsts if isinstance(w, Operator)]
+    steps = [w.label for w in firsts if not isinstance(w, Operator)]
+    return {
+        "reference": everything,
+        "repeatable": everything,
+        "huge": everything[:1],
+        "graph": steps[:1] + operators,
+        "compiled": operators,
+    }
+
+
+def _checked(
+    name: str, labels: list[str], workers: Workers, deadline: float
+) -> tuple[list[Row], list[str]]:
+    """The rows of one check, and the labels that there was no time for."""
+    rows: list[Row] = []
+    restart = True
+    while labels and restart:
+        restart, tasks = False, [(name, label) for label in labels]
+        for row in progress(
+            workers.map(run_check, tasks, deadline),
+            lambda row: f"{name} {row['workload']}",
+            len(tasks),
+        ):
+            rows.append(row)
+            labels = [label for label in labels if label != row["workload"]]
+            if re.search(r"CUDA error|Error \[CUDA\]", row["error"] or ""):
+                # The fault has spoilt that worker's context, and would fail all its later tasks.
+                workers.stop()
+                restart = True
+                break
+    return rows, labels

@@ -1,0 +1,1 @@
+"""The gate arithmetic of the recurrent cells."""

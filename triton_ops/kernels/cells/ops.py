@@ -1,0 +1,174 @@
+"""The gate arithmetic of the recurrent cells, as operators and from PyTorch's own.
+
+`products` is input·w_ihᵀ + h·w_hhᵀ. A gradient function returns those that are `wanted` of the
+gradients to `products`, to a bias and, for an LSTM, to c.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.dtypes import cast, compute_dtype
+from triton_ops._runtime.launch import allocate
+from triton_ops._runtime.library import operator, spread
+from triton_ops.formulas import cells as formulas
+from triton_ops.formulas.activations import ACTIVATIONS
+from triton_ops.formulas.on_torch import on_torch
+from triton_ops.kernels.cells.plan import gate_gradients_into, gates_into
+from triton_ops.kernels.engines.pointwise import map_into
+
+# Made here, since `torch.compile` cannot trace the translation.
+_lstm, _lstm_gradients = on_torch(formulas.lstm), on_torch(formulas.lstm_gradients)
+_rnn, _rnn_gradient = on_torch(formulas.rnn), on_torch(formulas.rnn_gradient)
+
+
+def as_rows(state: Any) -> Any:
+    """A batch of one, for a state that has no batch."""
+    return state.unsqueeze(0) if state is not None and state.dim() == 1 else state
+
+
+def _present(*biases: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple([bias for bias in biases if bias is not None])
+
+
+def _or_zero(*biases: Tensor | None) -> list[Tensor | float]:
+    return [0.0 if bias is None else bias for bias in biases]
+
+
+def _widened(dtype: torch.dtype, *operands: Tensor | None) -> list[Any]:
+    return [0.0 if t is None else t.to(compute_dtype(dtype)) for t in operands]
+
+
+def _gradient_shapes(wanted: Sequence[bool], products: Tensor, *c: Tensor) -> list[Any]:
+    """The shape and dtype of each gradient that is wanted."""
+    kinds = [(products.shape, products.dtype), (products.shape[-1:], products.dtype)]
+    kinds += [(t.shape, t.dtype) for t in c]
+    return [kind for kind, want in zip(kinds, wanted, strict=True) if want]
+
+
+def _finished(found: Sequence[Tensor], wanted: Sequence[bool], *like: Tensor) -> list[Tensor]:
+    chosen = [t for t, want in zip(found, wanted, strict=True) if want]
+    pairs = zip(chosen, _gradient_shapes(wanted, *like), strict=True)
+    return [t.sum_to_size(shape).to(dtype) for t, (shape, dtype) in pairs]
+
+
+def _fake_lstm(products: Tensor, b_ih: Any, b_hh: Any, c: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(products.dtype, c.dtype)
+    return c.new_empty(c.shape, dtype=dtype), c.new_empty(c.shape, dtype=dtype)
+
+
+@operator("lstm_gates", _fake_lstm)
+def fused_lstm(
+    products: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, c: Tensor
+) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(products.dtype, c.dtype)
+    next_h, next_c = allocate(c.shape, dtype, c.device), allocate(c.shape, dtype, c.device)
+    gates_into(next_h, next_c, products, _present(b_ih, b_hh), as_rows(c))
+    return next_h, next_c
+
+
+def _gates(products: Tensor, b_ih: Tensor | None, b_hh: Tensor | None) -> Sequence[Tensor]:
+    products, first, second = _widened(products.dtype, products, b_ih, b_hh)
+    return (products + (first + second)).chunk(4, -1)
+
+
+def composed_lstm(
+    products: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, c: Tensor
+) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(products.dtype, c.dtype)
+    h, cell = _lstm(_gates(products, b_ih, b_hh), *_widened(dtype, c))
+    return cast(h, dtype), cast(cell, dtype)
+
+
+def _fake_lstm_gradients(g_h: Any, g_c: Any, products: Tensor, *rest: Any) -> list[Tensor]:
+    *_, c, wanted = rest
+    kinds = _gradient_shapes(wanted, products, c)
+    return [c.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
+
+
+@operator("lstm_gates_backward", _fake_lstm_gradients)
+def fused_lstm_gradients(
+    g_h: Tensor | None,
+    g_c: Tensor | None,
+    products: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    c: Tensor,
+    wanted: list[bool],
+) -> list[Tensor]:
+    kinds = _gradient_shapes(wanted, products, c)
+    found = [allocate(shape, dtype, c.device) for shape, dtype in kinds]
+    incoming, biases = (as_rows(g_h), as_rows(g_c)), _present(b_ih, b_hh)
+    gate_gradients_into(spread(found, wanted), incoming, products, biases, as_rows(c))
+    return found
+
+
+def composed_lstm_gradients(
+    g_h: Tensor | None,
+    g_c: Tensor | None,
+    products: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    c: Tensor,
+    wanted: list[bool],
+) -> list[Tensor]:
+    from_h, from_c, cell = _widened(products.dtype, g_h, g_c, c)
+    gates = _gates(products, b_ih, b_hh)
+    to_gates, to_c = _lstm_gradients(from_h, from_c, gates, cell)
+    joined = torch.cat(to_gates, -1)
+    return _finished((joined, joined, to_c), wanted, products, c)
+
+
+@operator("rnn_gate", lambda products, *_: products.new_empty(products.shape))
+def fused_rnn(
+    products: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, nonlinearity: str
+) -> Tensor:
+    out = allocate(products.shape, products.dtype, products.device)
+    inputs, value = (products, *_or_zero(b_ih, b_hh)), ACTIVATIONS[nonlinearity].value
+    map_into((out,), (formulas.rnn,), inputs, compute_dtype(products.dtype), (value,))
+    return out
+
+
+def composed_rnn(
+    products: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, nonlinearity: str
+) -> Tensor:
+    inputs, value = _widened(products.dtype, products, b_ih, b_hh), ACTIVATIONS[nonlinearity].value
+    return cast(_rnn(*inputs, on_torch(value)), products.dtype)
+
+
+def _fake_rnn_gradients(g: Tensor, products: Tensor, *rest: Any) -> list[Tensor]:
+    return [products.new_empty(shape) for shape, _ in _gradient_shapes(rest[-1], products)]
+
+
+@operator("rnn_gate_backward", _fake_rnn_gradients)
+def fused_rnn_gradients(
+    g: Tensor,
+    products: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    nonlinearity: str,
+    wanted: list[bool],
+) -> list[Tensor]:
+    kinds = _gradient_shapes(wanted, products)
+    found = [allocate(shape, dtype, g.device) for shape, dtype in kinds]
+    inputs, gradient = (g, products, *_or_zero(b_ih, b_hh)), ACTIVATIONS[nonlinearity].gradient
+    each = (formulas.rnn_gradient,) * len(found)
+    map_into(found, each, inputs, compute_dtype(products.dtype), (gradient,))
+    return found
+
+
+def composed_rnn_gradients(
+    g: Tensor,
+    products: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    nonlinearity: str,
+    wanted: list[bool],
+) -> list[Tensor]:
+    inputs = _widened(products.dtype, g, products, b_ih, b_hh)
+    found = _rnn_gradient(*inputs, on_torch(ACTIVATIONS[nonlinearity].gradient))
+    return _finished((found, found), wanted, products)

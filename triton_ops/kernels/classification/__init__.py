@@ -1,0 +1,1 @@
+"""`cross_entropy` and `nll_loss`, on the row engine."""

@@ -1,0 +1,1 @@
+"""What the families share: addressing, splitting work among programs, loads and stores."""

@@ -1,0 +1,48 @@
+"""What the product kernels share: the accumulator, one step of the sum, and the epilogue."""
+
+from __future__ import annotations
+
+from triton_ops._runtime.language import jit, tl
+from triton_ops.kernels.common.memory import widen
+
+
+@jit
+def zero_tile(operand: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """An accumulator for products of what `operand` points to."""
+    return widen(tl.zeros((BLOCK_M, BLOCK_N), operand.dtype.element_ty))
+
+
+@jit
+def at_least_one(steps: tl.tensor) -> tl.tensor:
+    """The length of a loop of products, whose caller masks the one step of an empty sum.
+
+    If a loop may be skipped and its sum is stored unchanged, ptxas waits after every `wgmma`.
+    """
+    return tl.maximum(steps, 1)
+
+
+@jit
+def multiply_add(
+    total: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@jit
+def add_bias(
+    total: tl.tensor, bias: tl.tensor, stride: tl.tensor, column: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Add one number to each column, if there is a bias."""
+    if bias is not None:
+        total += widen(tl.load(bias + column * stride, mask, other=0.0))[None, :]
+    return total
+
+
+@jit
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's left and right columns.
+
+    Finished one after the other, they stay within the 128 registers that let two programs share a
+    multiprocessor.
+    """
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))

@@ -1,0 +1,133 @@
+"""The registered operators of `conv2d`, and the same passes in PyTorch's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from triton_ops._runtime.dtypes import compute_dtype
+from triton_ops._runtime.launch import allocate, allocate_like
+from triton_ops._runtime.layout import Ints
+from triton_ops._runtime.library import operator
+from triton_ops.formulas.elementary import identity
+from triton_ops.kernels.common.images import image_strides, is_channels_last
+from triton_ops.kernels.convolution.plan import (
+    ConvOptions,
+    convolve_into,
+    input_gradient_into,
+    packed,
+    weight_gradient_into,
+)
+from triton_ops.kernels.engines.pointwise import map_into
+
+
+def spans_of(weight: Tensor, dilation: Ints) -> Ints:
+    """The height and width that the dilated kernel covers."""
+    return (weight.shape[2] - 1) * dilation[0] + 1, (weight.shape[3] - 1) * dilation[1] + 1
+
+
+def padded_sides(input: Tensor, options: ConvOptions) -> Ints:
+    top, bottom, left, right = options.padding
+    return input.shape[-2] + top + bottom, input.shape[-1] + left + right
+
+
+def output_shape(input: Tensor, weight: Tensor, options: ConvOptions) -> Ints:
+    axes = zip(
+        padded_sides(input, options),
+        spans_of(weight, options.dilation),
+        options.stride,
+        strict=True,
+    )
+    sides = [(padded - span) // stride + 1 for padded, span, stride in axes]
+    return (*input.shape[:-3], weight.shape[0], *sides)
+
+
+def flattened(options: ConvOptions) -> list[int]:
+    """An operator's schema holds only flat lists."""
+    return [*options.stride, *options.padding, *options.dilation, options.groups]
+
+
+def _unflattened(numbers: Sequence[int]) -> ConvOptions:
+    return ConvOptions(tuple(numbers[:2]), tuple(numbers[2:6]), tuple(numbers[6:8]), numbers[8])
+
+
+def _batched(images: Tensor) -> Tensor:
+    return images if images.dim() == 4 else images.unsqueeze(0)
+
+
+def _strides(shape: Sequence[int], x: Tensor, weight: Tensor) -> Ints:
+    """Of the output and of the input's gradient: channels-last if either operand is."""
+    return image_strides(shape, is_channels_last(_batched(x)) or is_channels_last(weight))
+
+
+def _fake_convolve(x: Tensor, weight: Tensor, bias: Any, numbers: list[int]) -> Tensor:
+    shape = output_shape(x, weight, _unflattened(numbers))
+    return x.new_empty_strided(shape, _strides(shape, x, weight))
+
+
+@operator("conv2d", _fake_convolve)
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, numbers: list[int]) -> Tensor:
+    options = _unflattened(numbers)
+    shape = output_shape(x, weight, options)
+    out = allocate(shape, x.dtype, x.device, _strides(shape, x, weight))
+    x, weight = packed(_batched(x), options.groups), packed(weight, options.groups)
+    convolve_into(_batched(out), x, weight, bias, options)
+    return out
+
+
+def _fake_gradients(g: Tensor, x: Tensor, weight: Tensor, _: Any, wanted: Any) -> list[Tensor]:
+    dx = x.new_empty_strided(x.shape, _strides(x.shape, x, weight))
+    found = (dx, allocate_like(weight), g.new_empty(weight.shape[0]))
+    return [t for t, want in zip(found, wanted, strict=True) if want]
+
+
+@operator("conv2d_backward", _fake_gradients)
+def conv_gradients(
+    g: Tensor, x: Tensor, weight: Tensor, numbers: list[int], wanted: list[bool]
+) -> list[Tensor]:
+    options, found = _unflattened(numbers), []
+    if wanted[0] or wanted[1]:
+        packed_g = packed(_batched(g), options.groups)
+    if wanted[0]:
+        found.append(allocate(x.shape, x.dtype, x.device, _strides(x.shape, x, weight)))
+        input_gradient_into(_batched(found[-1]), packed_g, weight, options)
+    if wanted[1]:
+        found.append(allocate_like(weight))
+        weight_gradient_into(found[-1], packed_g, packed(_batched(x), options.groups), options)
+    if wanted[2]:
+        found.append(allocate(weight.shape[:1], g.dtype, g.device))
+        map_into((found[-1],), (identity,), (g.movedim(-3, -1),), compute_dtype(g.dtype))
+    return found
+
+
+def _evenly_padded(x: Tensor, options: ConvOptions) -> tuple[Tensor, tuple[int, int]]:
+    """PyTorch pads opposite sides alike, so what one side has over the other is added here."""
+    top, bottom, left, right = options.padding
+    down, across = min(top, bottom), min(left, right)
+    if top != bottom or left != right:
+        x = F.pad(x, (left - across, right - across, top - down, bottom - down))
+    return x, (down, across)
+
+
+def plain_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptions) -> Tensor:
+    x, padding = _evenly_padded(x, options)
+    return F.conv2d(x, weight, bias, options.stride, padding, options.dilation, options.groups)
+
+
+def composed_gradients(
+    g: Tensor, x: Tensor, weight: Tensor, numbers: list[int], wanted: list[bool]
+) -> list[Tensor]:
+    options = _unflattened(numbers)
+    padded, (down, across) = _evenly_padded(_batched(x), options)
+    dx, dw, dbias = torch.ops.aten.convolution_backward(
+        _batched(g), padded, weight, weight.shape[:1], options.stride, (down, across),
+        options.dilation, False, (0, 0), options.groups, wanted,
+    )  # fmt: skip
+    if wanted[0]:
+        dx = dx.narrow(2, options.padding[0] - down, x.shape[-2])
+        dx = dx.narrow(3, options.padding[2] - across, x.shape[-1]).reshape(x.shape)
+    return [t for t, want in zip((dx, dw, dbias), wanted, strict=True) if want]

@@ -1,0 +1,1 @@
+"""Elementwise operators, from a value formula and one gradient formula per operand."""

@@ -1,0 +1,172 @@
+"""An elementwise operator: a value formula and one gradient formula per operand."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.backend import KERNELS, PLAIN, PYTORCH
+from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
+from triton_ops._runtime.dtypes import FLOATS, INTEGERS, compute_dtype, result_dtype
+from triton_ops._runtime.language import JitFunction
+from triton_ops._runtime.layout import Ints, broadcast_shape, with_strides
+from triton_ops._runtime.recording import Constant
+from triton_ops._runtime.traced_float import as_float
+from triton_ops.kernels.engines.pointwise import Result, alike, as_operator, evaluate, map_into
+from triton_ops.kernels.engines.pointwise.plan import Operand
+
+Options = tuple[int, ...]
+# The shape and dtype of each gradient that is wanted, and `None` for the others.
+Targets = tuple[tuple[Ints, torch.dtype] | None, ...]
+
+_BY_NAME: dict[str, Elementwise] = {}
+
+
+class Elementwise(Constant):
+    """Runs formulas as kernels or on PyTorch, with PyTorch's promotion and output layout.
+
+    `value` takes the operands, then constexpr options (bools or ints) named in capitals. The
+    `gradients` share one signature: `g`, those operands that they read, by name, with `out` for
+    the value, then the options. Only what they name is saved for the backward pass.
+
+    `integers` says whether integer operands give the default float, stay, or are refused.
+    `native` takes the arguments of `value` and returns PyTorch's own value, or `None` where that
+    differs from ours; it speeds up the plain path.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        value: JitFunction,
+        gradients: Sequence[JitFunction | None],
+        *,
+        integers: Literal["promote", "keep", "refuse"] = "promote",
+        native: Callable[..., Tensor | None] | None = None,
+    ) -> None:
+        self.name, self.value, self.gradients = name, value, tuple(gradients)
+        self.integers, self.native = integers, native
+        self.operands = _tensor_parameters(value)
+        _, *read = _tensor_parameters(next(each for each in gradients if each is not None))
+        self.reads = tuple((*self.operands, "out").index(name) for name in read)
+        _BY_NAME[name] = self
+
+    def forward(self, operands: Sequence[Operand], options: Options, path: int) -> Tensor:
+        return _forward_operator(self.name, *_split(operands), list(options), path)
+
+    def overwrite(self, operands: Sequence[Any], options: Options, path: int) -> None:
+        """Write the value over the first operand, an ordinary tensor."""
+        if path == KERNELS:
+            compute = compute_dtype(self.value_result(operands).dtype)
+            map_into(operands[:1], (self.value,), operands, compute, options)
+        else:
+            operands[0].copy_(self.forward(operands, options, path))
+
+    def backward(
+        self, inputs: Sequence[Any], targets: Targets, options: Options, path: int
+    ) -> list[Tensor]:
+        """The wanted gradients, from one pass over `inputs`: g, then what the formulas read."""
+        if path == PYTORCH:
+            return self.evaluate_gradients(inputs, targets, options, path)
+        wanted = [target for target in targets if target is not None]
+        dtypes = [-1 if target is None else FLOATS.index(target[1]) for target in targets]
+        ranks = [len(shape) for shape, _ in wanted]
+        sizes = [size for shape, _ in wanted for size in shape]
+        arguments = (*_split(inputs), dtypes, ranks, sizes, list(options), path)
+        return _backward_operator(self.name, *arguments)
+
+    def evaluate_gradients(
+        self, inputs: Sequence[Any], targets: Targets, options: Options, path: int
+    ) -> list[Tensor]:
+        """Each gradient lies as its operand does if that was saved, and else as the others do."""
+        g, *saved = inputs
+        own = dict(zip(self.reads, saved, strict=True))
+        results = [
+            Result(formula, *target, alike(target[0], own.get(i), *saved, g))
+            for i, (formula, target) in enumerate(zip(self.gradients, targets, strict=True))
+            if target is not None
+        ]
+        return evaluate(results, inputs, compute_dtype(g.dtype), options, path)
+
+    def value_result(self, operands: Sequence[Operand]) -> Result:
+        """Check the tensors among the operands, and say what they make."""
+        pairs = zip(self.operands, operands, strict=True)
+        named = {name: t for name, t in pairs if isinstance(t, Tensor)}
+        common_device(self.name, {name: t.device for name, t in named.items()})
+        for name, t in named.items():
+            check_dtype(self.name, name, t.dtype, FLOATS + INTEGERS)
+        shape = broadcast_shape(self.name, {name: tuple(t.shape) for name, t in named.items()})
+        dtype = result_dtype([(t.dim(), t.dtype) for t in named.values()])
+        if self.integers == "refuse":
+            check_dtype(self.name, self.operands[0], dtype)
+        elif self.integers == "promote" and not dtype.is_floating_point:
+            dtype = torch.get_default_dtype()
+        return Result(self.value, shape, dtype, list(named.values()))
+
+    def check_operands(self, operands: Sequence[object]) -> None:
+        """Require strided tensors or real numbers, and at least one tensor."""
+        for name, operand in zip(self.operands, operands, strict=True):
+            if not isinstance(operand, (int, float, torch.SymInt, torch.SymFloat)):
+                check_tensor(self.name, name, operand)
+        if not any(isinstance(operand, Tensor) for operand in operands):
+            check_tensor(self.name, " or ".join(self.operands[:2]), operands[0])
+
+
+def _tensor_parameters(formula: JitFunction) -> tuple[str, ...]:
+    return tuple(name for name in inspect.signature(formula.fn).parameters if not name.isupper())
+
+
+# The same two passes as PyTorch operators, whose schemas hold only flat lists.
+
+
+def _split(operands: Sequence[Operand]) -> tuple[list[Tensor | None], list[float]]:
+    tensors = [t if isinstance(t, Tensor) else None for t in operands]
+    return tensors, [0.0 if isinstance(t, Tensor) else as_float(t) for t in operands]
+
+
+def _joined(tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> list[Any]:
+    return [number if t is None else t for t, number in zip(tensors, numbers, strict=True)]
+
+
+def _targets(dtypes: Sequence[int], ranks: Sequence[int], sizes: Sequence[int]) -> Targets:
+    take_rank, take_size = (
+        functools.partial(next, iter(ranks)),
+        functools.partial(next, iter(sizes)),
+    )
+    return tuple(
+        None if code < 0 else (tuple(take_size() for _ in range(take_rank())), FLOATS[code])
+        for code in dtypes
+    )
+
+
+def _forward(
+    name: str, tensors: list[Tensor | None], numbers: list[float], options: list[int], path: int
+) -> Tensor:
+    own, operands = _BY_NAME[name], _joined(tensors, numbers)
+    result = own.value_result(operands)
+    value = own.native(*operands, *options) if own.native and path == PLAIN else None
+    if value is None:
+        return evaluate([result], operands, compute_dtype(result.dtype), tuple(options), path)[0]
+    return with_strides(value.to(result.dtype), result.layout(operands).strides)
+
+
+def _backward(
+    name: str,
+    tensors: list[Tensor | None],
+    numbers: list[float],
+    dtypes: list[int],
+    ranks: list[int],
+    sizes: list[int],
+    options: list[int],
+    path: int,
+) -> list[Tensor]:
+    inputs, targets = _joined(tensors, numbers), _targets(dtypes, ranks, sizes)
+    return _BY_NAME[name].evaluate_gradients(inputs, targets, tuple(options), path)
+
+
+_forward_operator = as_operator("elementwise", _forward)
+_backward_operator = as_operator("elementwise_backward", _backward)

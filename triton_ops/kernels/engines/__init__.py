@@ -1,0 +1,1 @@
+"""General kernels that take their mathematics as formulas."""

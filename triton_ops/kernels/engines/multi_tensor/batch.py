@@ -1,0 +1,222 @@
+"""The tables of one launch, built once for as long as the tensors stay where they are."""
+
+from __future__ import annotations
+
+import array
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.devices import upload
+from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
+from triton_ops._runtime.language import tl
+from triton_ops._runtime.launch import allocate, launch, register_cap
+from triton_ops._runtime.layout import Axis, Ints, Layout, ceil_div, merged_axes
+from triton_ops._runtime.recording import Constant, Indirect
+from triton_ops._runtime.replay import replayed
+from triton_ops._runtime.tuning import Tunable
+from triton_ops.kernels.engines.multi_tensor.kernels import square_sum_kernel, update_kernel
+from triton_ops.kernels.engines.multi_tensor.settings import (
+    Scaling,
+    Settings,
+    advance,
+    recipe,
+    unflattened,
+)
+
+
+def _tunable(name: str, block: int) -> Tunable:
+    candidates = [
+        {"block": 32 * warps * each, "warps": warps} for warps in (4, 8) for each in (4, 8, 16)
+    ]
+    default, small = {"block": block, "warps": 8}, {"block": 64, "warps": 1}
+    return Tunable(f"multi_tensor.{name}", default, small=small, candidates=candidates)
+
+
+# By the bytes of the narrowest tensor, of which a thread moves 16 at a time.
+_UPDATE = {
+    2: _tunable("update16", 2048),
+    4: _tunable("update32", 1024),
+    8: _tunable("update64", 512),
+}
+
+
+class Placement(NamedTuple):
+    """Where a shard's elements stand in the row-major order of the whole parameter."""
+
+    first: int
+    strides: Ints
+
+
+class Entry(NamedTuple):
+    """One parameter, as real tensors of one shape. `operands` are the weights, then the state."""
+
+    operands: Sequence[Tensor]
+    gradient: Tensor
+    step: Tensor
+    placement: Placement
+
+
+def arithmetic_dtype(operands: Sequence[Tensor]) -> torch.dtype:
+    return torch.float64 if any(t.dtype == torch.float64 for t in operands) else torch.float32
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Constants(Constant):
+    """What the launches of a batch are compiled for."""
+
+    step_dtype: torch.dtype
+    compute: torch.dtype
+    gradient_dtype: torch.dtype
+    dtypes: tuple[Any, ...]
+    kahan: bool
+    meta: dict[str, Any]
+
+
+# One object for each set of constants, so that batches of one size share their recordings.
+@functools.cache
+def _constants(
+    dtypes: tuple[torch.dtype, ...],
+    kahan: bool,
+    rank: int,
+    wide_offsets: bool,
+    block: int,
+    warps: int,
+) -> _Constants:
+    """`dtypes` are the operands', then the gradient's and the step count's."""
+    *operands, gradient, step = dtypes
+    compute = torch.float64 if torch.float64 in operands else torch.float32
+    meta = {
+        "GRADIENT": TRITON_DTYPES[gradient],
+        "RANK": rank,
+        "INDEX": tl.int64 if wide_offsets else tl.int32,
+        "BLOCK": block,
+        "SLICE": min(block, 32 * warps),
+        "num_warps": warps,
+        **register_cap(compute, block // (32 * warps)),
+    }
+    stored = tuple(TRITON_DTYPES[each] for each in operands)
+    return _Constants(step, compute, gradient, stored, kahan, meta)
+
+
+class Batch:
+    """Parameters that share a device and dtypes, and no memory. It keeps none of them alive."""
+
+    def __init__(self, entries: Sequence[Entry], *, stochastic: bool, kahan: bool) -> None:
+        first = entries[0]
+        self.device = first.step.device
+        config = _UPDATE[min(t.itemsize for t in (*first.operands, first.gradient))].on(self.device)
+
+        walks = [_walk(entry, stochastic) for entry in entries]
+        rank = max(len(axes) for axes, _ in walks)
+        # Ranks fall in few classes, so that a new layout seldom compiles a new kernel.
+        rank = 1 if rank == 1 else max(rank, 3)
+        blocks = np.array([ceil_div(entry.gradient.numel(), config["block"]) for entry in entries])
+        rows = zip(entries, walks, (np.cumsum(blocks) - blocks).tolist(), strict=True)
+        table = [_row(entry, axes, start, rank) for entry, (axes, _), start in rows]
+        self._table = self._uploaded(list(itertools.chain(*table)))
+        self._steps = self._uploaded([entry.step.data_ptr() for entry in entries])
+        owners = np.repeat(np.arange(len(entries), dtype=np.int32), blocks)
+        self._owners = upload(torch.from_numpy(owners), self.device)
+        self._addresses: Sequence[int] = ()
+        self._gradients = self._steps
+
+        dtypes = tuple(t.dtype for t in (*first.operands, first.gradient, first.step))
+        wide = index_dtype(max(reach for _, reach in walks)) is tl.int64
+        self._constants = _constants(dtypes, kahan, rank, wide, config["block"], config["warps"])
+
+    def _uploaded(self, values: Sequence[int]) -> Tensor:
+        return upload(torch.frombuffer(array.array("q", values), dtype=torch.int64), self.device)
+
+    def point_at(self, addresses: Sequence[int]) -> None:
+        """Take this step's gradients. The allocator often gives out the last step's addresses."""
+        if addresses != self._addresses:
+            self._gradients, self._addresses = self._uploaded(addresses), addresses
+
+    def square_sum(self, tensors: Indirect) -> Tensor:
+        """The sum of the squares of all the gradients, in float64."""
+        tables = (self._table, self._owners, self._gradients)
+        return _square_sum(self._constants, tensors, *tables)
+
+    def update(self, settings: Settings, scaling: Scaling, tensors: Indirect) -> None:
+        """`tensors` holds all that the tables point to."""
+        tables = (self._steps, self._table, self._owners, self._gradients)
+        _update(self._constants, tensors, *tables, *settings.flattened(), *scaling)
+
+
+@replayed
+def _square_sum(
+    constants: _Constants, tensors: Indirect, table: Tensor, owners: Tensor, gradients: Tensor
+) -> Tensor:
+    grid, device = (len(owners),), table.device
+    totals = allocate(grid, compute_dtype(constants.gradient_dtype), device)
+    # With one tensor to read, a thread needs more of it in flight.
+    warps = max(constants.meta["num_warps"] // 4, 1)
+    meta = constants.meta | {"OPERANDS": len(constants.dtypes), "num_warps": warps}
+    arguments = (table, owners, gradients, totals)
+    launch(square_sum_kernel, grid, device, *arguments, indirect=tensors, **meta)
+    return totals.sum(dtype=torch.float64)
+
+
+@replayed
+def _update(
+    constants: _Constants,
+    tensors: Indirect,
+    steps: Tensor,
+    table: Tensor,
+    owners: Tensor,
+    gradients: Tensor,
+    *rest: Any,
+) -> None:
+    settings, scaling = unflattened(rest)
+    step_dtype = TRITON_DTYPES[constants.step_dtype]
+    scalars, keys = advance(steps, step_dtype, constants.compute, settings, scaling, tensors)
+    launch(
+        update_kernel,
+        (len(owners),),
+        table.device,
+        recipe(settings.rule, constants.kahan),
+        table,
+        owners,
+        gradients,
+        scalars,
+        keys,
+        indirect=tensors,
+        DTYPES=constants.dtypes,
+        # The kernel's two paths might fuse differently, and results would depend on alignment.
+        enable_fp_fusion=False,
+        **constants.meta,
+    )
+
+
+def _walk(entry: Entry, stochastic: bool) -> tuple[list[Axis], int]:
+    """The axes that walk an entry in its weights' order, and the largest offset on the way.
+
+    Each axis has the strides of the gradient, the place, and the operands.
+    """
+    gradient, operands = Layout.of(entry.gradient), [Layout.of(t) for t in entry.operands]
+    places = gradient._replace(strides=entry.placement.strides) if stochastic else gradient
+    layouts = [*operands, gradient, places]
+    axes = [
+        Axis(size, strides[-2:] + strides[:-2])
+        for size, strides in merged_axes(gradient.shape, layouts)
+    ]
+    reach = max(gradient.numel, *(layout.reach for layout in layouts))
+    return axes or [Axis(1, (1,) * len(layouts))], reach
+
+
+def _row(entry: Entry, axes: list[Axis], first_block: int, rank: int) -> list[int]:
+    addresses = [t.data_ptr() for t in entry.operands]
+    in_order = len(axes) == 1 and set(axes[0].strides) == {1}
+    dense = in_order and not any(address % 16 for address in addresses)
+    # Padding goes inside, where an axis of size 1 changes no offset.
+    sizes, strides = zip(*[Axis(1, axes[0].strides)] * (rank - len(axes)), *axes, strict=True)
+    by_tensor = [stride for own in zip(*strides, strict=True) for stride in own]
+    count = entry.gradient.numel()
+    return [first_block, count, dense, entry.placement.first, *addresses, *sizes, *by_tensor]

@@ -1,0 +1,276 @@
+"""The kernels of an optimizer step.
+
+The tensors of a launch are cut into blocks, and `owners[block]` names the tensor. Its row of
+`table` holds the columns below, then an address for each operand (the weights, then the state),
+then RANK sizes, innermost first, then RANK strides for the gradient, for the element's row-major
+place, and for each operand. The gradients' addresses change at every step, so they stand apart.
+"""
+
+from __future__ import annotations
+
+from triton_ops._runtime.language import jit, tl
+from triton_ops.formulas.rounding import (
+    random_bits,
+    rounding_error,
+    stochastic_bfloat16,
+    stream_key,
+)
+from triton_ops.formulas.updates import clip_factor
+from triton_ops.kernels.common.addressing import offset_of
+from triton_ops.kernels.common.memory import store, widen
+
+# A row of `table`. DENSE: every operand is aligned, and lies in the same order with no gaps.
+FIRST_BLOCK = tl.constexpr(0)
+COUNT = tl.constexpr(1)
+DENSE = tl.constexpr(2)
+FIRST_PLACE = tl.constexpr(3)
+ADDRESSES = tl.constexpr(4)
+
+# A row of `scalars`. LIVE is 0 after an overflow, and MOVING is 0 at lr = 0.
+LIVE = tl.constexpr(0)
+MOVING = tl.constexpr(1)
+GRADIENT_FACTOR = tl.constexpr(2)
+COEFFICIENTS = tl.constexpr(3)
+SCALARS = tl.constexpr(12)
+
+MAX_HYPERPARAMETERS = 6
+
+
+@jit(do_not_specialize=["count", "seed"])
+def advance_kernel(
+    formula: tl.tuple,
+    steps: tl.tensor,
+    scalars: tl.tensor,
+    keys: tl.tensor,
+    count: tl.tensor,
+    tensors: tl.tuple,
+    number0: tl.float64,
+    number1: tl.float64,
+    number2: tl.float64,
+    number3: tl.float64,
+    number4: tl.float64,
+    number5: tl.float64,
+    sign: tl.float64,
+    loss_scale: tl.tensor,
+    found_inf: tl.tensor,
+    grad_norm: tl.tensor,
+    max_grad_norm: tl.float64,
+    seed: tl.int64,
+    HYPERPARAMETERS: tl.constexpr,
+    STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each lane adds 1 to a tensor's step count, and writes its row of `scalars` and its key.
+
+    A hyperparameter is read from `tensors`, or is the number of the same index where that is None.
+    """
+    lanes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = lanes < count
+    if steps.dtype.element_ty == tl.int64:
+        counters = tl.load(steps + lanes, inside, 0).to(tl.pointer_type(STEP))
+    else:
+        counters = steps + lanes
+    live = tl.full((), 1, tl.int1)
+    if found_inf is not None:
+        live = tl.load(found_inf) == 0
+    t = tl.load(counters, inside, 0).to(tl.float64) + 1
+    store(counters, t, inside & live)
+
+    numbers = (number0, number1, number2, number3, number4, number5)
+    hyperparameters = ()
+    for i in tl.static_range(HYPERPARAMETERS):
+        if tensors[i] is None:
+            value = tl.full((), numbers[i], tl.float64)
+        else:
+            value = tl.load(tensors[i]).to(tl.float64)
+        hyperparameters = hyperparameters + (value,)
+    factor = tl.full((), sign, tl.float64)
+    if loss_scale is not None:
+        factor /= tl.load(loss_scale).to(tl.float64)
+    if grad_norm is not None:
+        limit = tl.full((), max_grad_norm, tl.float64)
+        factor *= clip_factor(tl.load(grad_norm).to(tl.float64), limit)
+
+    lr = hyperparameters[0]  # type: ignore[misc]
+    row = (live, lr != 0, factor) + formula[0](t, *hyperparameters)
+    tl.static_assert(len(row) <= SCALARS)
+    for i in tl.static_range(len(row)):
+        store(scalars + lanes * SCALARS + i, row[i], inside)
+    if keys is not None:
+        tl.store(keys + lanes, stream_key(seed.to(tl.int64), t), inside)
+
+
+@jit
+def apply_rule(
+    recipe: tl.tuple,
+    operands: tl.tuple,
+    g: tl.tensor,
+    mask: tl.tensor,
+    scalars: tl.tensor,
+    keys: tl.tensor,
+    owner: tl.tensor,
+    places: tl.tensor,
+) -> None:
+    """Read, update and write the elements that `operands` point to, in the tensor `owner`.
+
+    `keys` is None unless rounding is stochastic.
+    """
+    scalars += owner * SCALARS
+    COMPUTE: tl.constexpr = scalars.dtype.element_ty
+    STATES: tl.constexpr = len(operands) - 1 - recipe.kahan
+    w = None
+    if recipe.reads_weights:
+        w = tl.load(operands[0], mask).to(COMPUTE)
+    if recipe.kahan:
+        w += tl.load(operands[STATES + 1], mask).to(COMPUTE)
+    state = ()
+    for i in tl.static_range(STATES):
+        state = state + (tl.load(operands[i + 1], mask).to(COMPUTE),)
+    coefficients = ()
+    for i in tl.static_range(COEFFICIENTS, COEFFICIENTS + recipe.coefficients):
+        coefficients = coefficients + (tl.load(scalars + i),)
+
+    moving = mask & (tl.load(scalars + MOVING) != 0)
+    g = g.to(COMPUTE) * tl.load(scalars + GRADIENT_FACTOR)
+    weights, updated = recipe.update(w, g, state, coefficients)
+
+    bits = None
+    if keys is not None:
+        bits = random_bits(tl.load(keys + owner), places)
+    for i in tl.static_range(len(updated)):
+        _store_rounded(operands[i + 1], updated[i], mask, bits, i + 1)
+    _store_rounded(operands[0], weights, moving, bits, 0)
+    if recipe.kahan:
+        store(operands[STATES + 1], rounding_error(weights, operands[0].dtype.element_ty), moving)
+
+
+@jit
+def _store_rounded(
+    pointer: tl.tensor, value: tl.tensor, mask: tl.tensor, bits: tl.tensor, DRAW: tl.constexpr
+) -> None:
+    if bits is not None and pointer.dtype.element_ty == tl.bfloat16:
+        value = stochastic_bfloat16(value, bits, DRAW)
+    store(pointer, value, mask)
+
+
+@jit
+def _find_block(
+    table: tl.tensor,
+    owners: tl.tensor,
+    OPERANDS: tl.constexpr,
+    RANK: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """This program's tensor, its row of the table, the block's start, and the tensor's size."""
+    block = tl.program_id(0)
+    owner = tl.load(owners + block)
+    row = table + owner * (ADDRESSES + OPERANDS + RANK * (OPERANDS + 3))
+    start = (block - tl.load(row + FIRST_BLOCK)).to(INDEX) * BLOCK
+    return owner, row, start, tl.load(row + COUNT).to(INDEX)
+
+
+@jit
+def _offsets(
+    index: tl.tensor, row: tl.tensor, WHICH: tl.constexpr, RANK: tl.constexpr
+) -> tl.tensor:
+    """Where the `index`-th elements lie, by the sizes at `row` and the WHICH-th strides after."""
+    sizes, strides = (), ()
+    for axis in tl.static_range(RANK):
+        strides = strides + (tl.load(row + (WHICH + 1) * RANK + axis).to(index.dtype),)
+        if axis < RANK - 1:
+            sizes = sizes + (tl.load(row + axis).to(index.dtype),)
+    return offset_of(index, sizes, strides)
+
+
+@jit
+def update_kernel(
+    recipe: tl.tuple,
+    table: tl.tensor,
+    owners: tl.tensor,
+    gradients: tl.tensor,
+    scalars: tl.tensor,
+    keys: tl.tensor,
+    GRADIENT: tl.constexpr,
+    DTYPES: tl.constexpr,
+    RANK: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """Each program applies the rule to one block: it reads and writes each operand once.
+
+    A whole, dense block moves in 16-byte accesses. Any other goes by its strides, in slices small
+    enough that this path does not set the kernel's register count.
+    """
+    owner, row, start, count = _find_block(table, owners, len(DTYPES), RANK, INDEX, BLOCK)
+    gradient, first_place = tl.load(gradients + owner), tl.load(row + FIRST_PLACE)
+    live = tl.load(scalars + owner * SCALARS + LIVE) != 0
+    if (tl.load(row + DENSE) != 0) & (gradient % 16 == 0) & (start + BLOCK <= count) & live:
+        index = start + tl.arange(0, BLOCK)
+        operands = ()
+        for i in tl.static_range(len(DTYPES)):
+            base = tl.multiple_of(tl.load(row + ADDRESSES + i).to(tl.pointer_type(DTYPES[i])), 16)
+            operands = operands + (base + index,)
+        g = tl.load(tl.multiple_of(gradient.to(tl.pointer_type(GRADIENT)), 16) + index)
+        apply_rule(
+            recipe,
+            operands,
+            g,
+            tl.full((BLOCK,), 1, tl.int1),
+            scalars,
+            keys,
+            owner,
+            first_place + index,
+        )
+    elif live:
+        sizes = row + ADDRESSES + len(DTYPES)
+        for first in range(start, tl.minimum(start + BLOCK, count), SLICE):
+            some = tl.arange(0, SLICE).to(INDEX) + first
+            strided = ()
+            for i in tl.static_range(len(DTYPES)):
+                origin = tl.load(row + ADDRESSES + i).to(tl.pointer_type(DTYPES[i]))
+                strided = strided + (origin + _offsets(some, sizes, i + 2, RANK),)
+            source = gradient.to(tl.pointer_type(GRADIENT)) + _offsets(some, sizes, 0, RANK)
+            inside = some < count
+            places = _offsets(some, sizes, 1, RANK)
+            apply_rule(
+                recipe,
+                strided,
+                tl.load(source, inside),
+                inside,
+                scalars,
+                keys,
+                owner,
+                first_place + places,
+            )
+
+
+@jit
+def square_sum_kernel(
+    table: tl.tensor,
+    owners: tl.tensor,
+    gradients: tl.tensor,
+    totals: tl.tensor,
+    GRADIENT: tl.constexpr,
+    OPERANDS: tl.constexpr,
+    RANK: tl.constexpr,
+    INDEX: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """Each program reads one block of a gradient, and writes the sum of its squares."""
+    owner, row, start, count = _find_block(table, owners, OPERANDS, RANK, INDEX, BLOCK)
+    gradient = tl.load(gradients + owner)
+    if (tl.load(row + DENSE) != 0) & (gradient % 16 == 0) & (start + BLOCK <= count):
+        base = tl.multiple_of(gradient.to(tl.pointer_type(GRADIENT)), 16)
+        g = widen(tl.load(base + (start + tl.arange(0, BLOCK))))
+        store(totals + tl.program_id(0), tl.sum(g * g), None)
+    else:
+        squares = tl.zeros((SLICE,), totals.dtype.element_ty)
+        for first in range(start, tl.minimum(start + BLOCK, count), SLICE):
+            some = tl.arange(0, SLICE).to(INDEX) + first
+            offsets = _offsets(some, row + ADDRESSES + OPERANDS, 0, RANK)
+            part = widen(tl.load(gradient.to(tl.pointer_type(GRADIENT)) + offsets, some < count, 0))
+            squares += part * part
+        store(totals + tl.program_id(0), tl.sum(squares), None)

@@ -1,0 +1,147 @@
+"""What one step of one parameter group does, and the tiny launch that opens it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.language import JitFunction, tl
+from triton_ops._runtime.launch import allocate, launch
+from triton_ops._runtime.layout import ceil_div
+from triton_ops._runtime.recording import Constant
+from triton_ops._runtime.torch_compat import without_modes
+from triton_ops._runtime.traced_float import as_float
+from triton_ops.formulas.on_torch import on_torch
+from triton_ops.kernels.engines.multi_tensor.kernels import (
+    MAX_HYPERPARAMETERS,
+    SCALARS,
+    advance_kernel,
+)
+
+Hyperparameter = float | Tensor
+
+_TENSORS_PER_PROGRAM = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule(Constant):
+    """A pair of formulas from `formulas.updates`."""
+
+    update: JitFunction
+    coefficients: JitFunction
+    reads_weights: bool = True
+
+    def __hash__(self) -> int:
+        # Hashing a jit function takes a lock.
+        return hash(self.update.fn)
+
+
+class Settings(NamedTuple):
+    """`hyperparameters` are the arguments of the rule's coefficients after t, and start with lr."""
+
+    rule: Rule
+    hyperparameters: tuple[Hyperparameter, ...]
+    maximize: bool
+    stochastic: bool
+    seed: int
+    max_grad_norm: float | None
+
+    def flattened(self) -> list[Any]:
+        """As arguments of a `replayed` function, with floats for all but a GPU's tensors."""
+        limit = self.max_grad_norm and float(self.max_grad_norm)
+        found = [self.rule, self.maximize, self.stochastic, self.seed, limit]
+        for each in self.hyperparameters:
+            kept = type(each) is float or (isinstance(each, Tensor) and not each.is_cpu)
+            found.append(each if kept else float(each))
+        return found
+
+
+class Scaling(NamedTuple):
+    """Scalars on the device that are known only as the step runs. The norm is the unscaled one."""
+
+    loss_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+    grad_norm: Tensor | None = None
+
+
+def unflattened(arguments: Sequence[Any]) -> tuple[Settings, Scaling]:
+    """From `Settings.flattened()`, followed by the fields of a `Scaling`."""
+    (rule, *options), hyperparameters = arguments[:5], tuple(arguments[5:-3])
+    return Settings(rule, hyperparameters, *options), Scaling(*arguments[-3:])
+
+
+class Recipe(NamedTuple):
+    """The constants of `apply_rule`. Under `kahan`, the last operand is the compensation."""
+
+    update: JitFunction
+    coefficients: Any
+    reads_weights: Any
+    kahan: Any
+
+
+@functools.cache
+def recipe(rule: Rule, kahan: bool) -> Recipe:
+    with without_modes():
+        ones = [torch.ones((), device="cpu")] * rule.coefficients.fn.__code__.co_argcount
+        count = len(on_torch(rule.coefficients)(*ones))
+    return Recipe(rule.update, *map(tl.constexpr, (count, rule.reads_weights, int(kahan))))
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """A tensor on `device`, with no wait where that is safe. Anything else passes through."""
+    if isinstance(value, Tensor) and value.device != device:
+        return value.to(device, non_blocking=device.type != "cpu")
+    return value
+
+
+def advance(
+    steps: Tensor,
+    step_dtype: Any,
+    compute: torch.dtype,
+    settings: Settings,
+    scaling: Scaling,
+    indirect: Sequence[Tensor] = (),
+) -> tuple[Tensor, Tensor | None]:
+    """Count a step, and give each tensor's row of scalars and its stream of random bits.
+
+    `steps` is one step count, or the addresses of many.
+    """
+    count, device = steps.numel(), steps.device
+    scalars = allocate((count, SCALARS.value), compute, device, filled=False)
+    keys = allocate((count,), torch.int64, device) if settings.stochastic else None
+    tensors: list[Tensor | None] = []
+    numbers = [0.0] * MAX_HYPERPARAMETERS
+    for i, value in enumerate(settings.hyperparameters):
+        on_device = isinstance(value, Tensor)
+        tensors.append(moved(value, device) if on_device else None)
+        numbers[i] = 0.0 if on_device else as_float(value)
+    clipping = settings.max_grad_norm is not None
+    launch(
+        advance_kernel,
+        (ceil_div(count, _TENSORS_PER_PROGRAM),),
+        device,
+        (settings.rule.coefficients,),
+        steps,
+        scalars,
+        keys,
+        count,
+        tuple(tensors),
+        *numbers,
+        -1.0 if settings.maximize else 1.0,
+        moved(scaling.loss_scale, device),
+        moved(scaling.found_inf, device),
+        moved(scaling.grad_norm, device) if clipping else None,
+        settings.max_grad_norm if clipping else 0.0,
+        settings.seed,
+        indirect=indirect,
+        HYPERPARAMETERS=len(tensors),
+        STEP=step_dtype,
+        BLOCK=_TENSORS_PER_PROGRAM,
+        num_warps=4,
+    )
+    return scalars, keys

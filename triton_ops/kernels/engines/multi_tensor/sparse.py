@@ -1,0 +1,99 @@
+"""The row-wise update: the kernel that sums a row's gradient applies the rule to it as well."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype
+from triton_ops._runtime.language import jit, tl
+from triton_ops._runtime.layout import Layout
+from triton_ops._runtime.replay import replayed
+from triton_ops.kernels.common.addressing import Matrix, locate
+from triton_ops.kernels.engines.multi_tensor.batch import Entry, arithmetic_dtype
+from triton_ops.kernels.engines.multi_tensor.kernels import LIVE, apply_rule
+from triton_ops.kernels.engines.multi_tensor.settings import (
+    Scaling,
+    Settings,
+    advance,
+    recipe,
+    unflattened,
+)
+from triton_ops.kernels.engines.segments import RowGradients, dense_gradient, sum_rows
+
+
+@jit
+def _update_rows(
+    rows: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    sums: tl.tensor,
+    constants: tl.tuple,
+    tensors: tl.tuple,
+    row_axes: tl.tuple,
+    column_axes: tl.tuple,
+    width: tl.tensor,
+    scalars: tl.tensor,
+    keys: tl.tensor,
+    MULTIPLE: tl.constexpr,
+) -> None:
+    columns = columns.to(tl.int64)
+    operands = ()
+    for i in tl.static_range(len(tensors)):
+        offsets = locate(rows, row_axes[i], MULTIPLE) + locate(
+            columns, column_axes[i], MULTIPLE, True
+        )
+        operands = operands + (tensors[i] + offsets,)
+    live = mask & (tl.load(scalars + LIVE) != 0)
+    places = rows * width + columns
+    apply_rule(
+        constants, operands, sums, live, scalars, keys if keys.dtype.is_ptr() else None, 0, places
+    )
+
+
+def update_rows(
+    entry: Entry, gradients: RowGradients, settings: Settings, scaling: Scaling, *, kahan: bool
+) -> None:
+    """Update the rows that `gradients` name, which may span several leading axes."""
+    operands, _, step, _ = entry
+    _step_rows(tuple(operands), step, gradients, kahan, *settings.flattened(), *scaling)
+
+
+@replayed
+def _step_rows(
+    operands: tuple[Tensor, ...],
+    step: Tensor,
+    gradients: RowGradients,
+    kahan: bool,
+    *rest: Any,
+) -> None:
+    settings, scaling = unflattened(rest)
+    row_axes = operands[0].dim() - len(gradients.row_shape)
+    matrices = [Matrix.of(Layout.of(each), 0, row_axes) for each in operands]
+    compute = arithmetic_dtype(operands)
+    scalars, keys = advance(step, TRITON_DTYPES[step.dtype], compute, settings, scaling)
+    arguments = (
+        recipe(settings.rule, kahan),
+        operands,
+        tuple(each.rows for each in matrices),
+        tuple(each.columns for each in matrices),
+        gradients.width,
+        scalars,
+        0 if keys is None else keys,  # Triton 3.6 cannot hand on a tuple that holds None.
+        tl.constexpr(math.gcd(*(each.multiple for each in matrices))),
+    )
+    sum_rows(gradients, _update_rows, arguments, asserting=True)
+
+
+@replayed
+def square_sum(gradients: RowGradients) -> Tensor:
+    """Of the gradient of a COO tensor, whose repeats are summed first, into as many rows."""
+    indices, values = gradients.indices.contiguous(), gradients.values
+    firsts = torch.searchsorted(indices.sort().values, indices)
+    sums = dense_gradient(
+        RowGradients(firsts, values.to(compute_dtype(values.dtype)), len(indices))
+    )
+    return torch.linalg.vector_norm(sums, dtype=torch.float64).square()

@@ -1,0 +1,22 @@
+"""The pointwise engine: formulas mapped over broadcast operands, and summed into small outputs."""
+
+from triton_ops.kernels.engines.pointwise.evaluate import (
+    Result,
+    alike,
+    as_operator,
+    evaluate,
+    gradients_to,
+)
+from triton_ops.kernels.engines.pointwise.passes import add_up
+from triton_ops.kernels.engines.pointwise.plan import Operand, map_into
+
+__all__ = [
+    "Operand",
+    "Result",
+    "add_up",
+    "alike",
+    "as_operator",
+    "evaluate",
+    "gradients_to",
+    "map_into",
+]

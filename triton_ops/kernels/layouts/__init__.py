@@ -1,0 +1,1 @@
+"""The blocked layouts NC1HWC0 and FRACTAL_NZ."""

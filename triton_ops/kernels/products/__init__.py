@@ -1,1 +1,0 @@
-"""Tensor-core products: matrix multiplication, and convolution as an implicit one."""

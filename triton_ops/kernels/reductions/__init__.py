@@ -1,0 +1,1 @@
+"""`mean`, `var`, `amax`, `amin` and `cumsum`, on the row engine."""

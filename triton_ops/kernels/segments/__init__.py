@@ -1,7 +1,0 @@
-"""Sums the gradients of a table's rows: sort the indices, then add up each run of equal ones."""
-
-from triton_ops.kernels.segments.dense import dense_gradient
-from triton_ops.kernels.segments.gradients import RowGradients
-from triton_ops.kernels.segments.summing import sum_rows
-
-__all__ = ["RowGradients", "dense_gradient", "sum_rows"]
