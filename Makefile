@@ -25,7 +25,7 @@ audit: $(VENV)/.test
 	$(BIN)/python -m triton_ops.perf audit $(ARGS)
 
 figures: $(VENV)/.test
-	$(BIN)/python -m triton_ops.perf audit --page docs/performance.md $(ARGS)
+	$(BIN)/python -m triton_ops.perf audit --page docs/figures.md $(ARGS)
 
 # Installs nothing, so that it runs on a GPU machine with no network.
 gpu-check:

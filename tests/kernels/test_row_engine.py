@@ -75,7 +75,7 @@ def both_passes(x, weight, g):
         pytest.param((3, 16), "contiguous", 2, id="one program"),
         pytest.param((150, 3), "contiguous", 3, id="partial sums"),
         pytest.param((70, 33), "contiguous", 3, id="peeled forward"),
-        pytest.param((2, 100), "contiguous", 2, id="several tiles held"),
+        pytest.param((4, 100), "contiguous", 2, id="several tiles held"),
         pytest.param((2, 300), "contiguous", 4, id="too long to hold"),
         pytest.param((1, 1100), "contiguous", 6, id="split"),
         pytest.param((40, 5), "transposed", 3, id="rows across memory"),

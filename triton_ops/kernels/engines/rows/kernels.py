@@ -245,6 +245,8 @@ def rows_kernel(
             elif FORM.held > 0:
                 added = ()
                 for held in tl.static_range(FORM.held):
+                    # Or ptxas starts every tile's loads at once, and spills.
+                    tl.debug_barrier()
                     own = body_window(held, bounds, FORM)
                     again = load_tiles(starts, own, column_side, INPUTS, "evict_first", FORM)
                     _write(output_formulas, again, row, target, starts, own, column_side, FORM)

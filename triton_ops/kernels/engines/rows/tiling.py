@@ -52,7 +52,7 @@ ROWS = Tunable(
 _VECTOR_BYTES = 16
 _MOST_WARPS = 16
 # The most tiles of a row whose column sums one program keeps in registers.
-HELD_TILES = 8
+HELD_TILES = 4
 # A partial column sum is written and read again: 8 bytes for this many rows is about 1%.
 _FEWEST_ROWS_PER_PART = 32
 
