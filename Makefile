@@ -1,6 +1,8 @@
 # Each target installs what it needs into a virtual environment in this folder.
 PYTHON ?= python3
-VENV ?= .venv
+# `make test TORCH=2.13` tests that release of PyTorch, with its own Triton, in its own environment.
+TORCH ?=
+VENV ?= .venv$(if $(TORCH),-$(TORCH))
 BIN = $(VENV)/bin
 PYTEST = -m pytest -q -n auto --dist loadgroup $(ARGS)
 
@@ -12,8 +14,8 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(BIN)/python $(PYTEST)
 
-test-oldest: .venv-oldest/.oldest
-	.venv-oldest/bin/python $(PYTEST)
+test-oldest:
+	$(MAKE) test TORCH=2.11
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -36,12 +38,8 @@ gpu-check:
 	$*/bin/python -m pip install --quiet uv
 
 $(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
-	touch $@
-
-.venv-oldest/.oldest: pyproject.toml | .venv-oldest/bin/uv
-	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --editable '.[test]' \
-		'torch==2.11.*' 'triton==3.6.*'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]' \
+		$(if $(TORCH),'torch==$(TORCH).*')
 	touch $@
 
 .PRECIOUS: %/bin/uv
