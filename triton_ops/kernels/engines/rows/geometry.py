@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from triton_ops._runtime.dtypes import TRITON_DTYPES, index_dtype
-from triton_ops._runtime.layout import Axis, Ints, Layout, ceil_power_of_2, merged_axes
+from triton_ops._runtime.layout import Axis, Ints, Layout, merged_axes
 from triton_ops.kernels.engines.rows.access import IN_PHASE, PACKED, SHARED, STRIDED, Form
 from triton_ops.kernels.engines.rows.tiling import Tiling, sides
 
@@ -74,7 +74,7 @@ def address(
         columns=tiling.columns,
         axis=tiling.axis,
         looped=tiling.steps > 1,
-        held=ceil_power_of_2(tiling.steps) if tiling.column_sums else 0,
+        held=tiling.steps if tiling.column_sums else 0,
         peel=tiling.peel,
         leader=leader,
         row_multiple=row_multiple,

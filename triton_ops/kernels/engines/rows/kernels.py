@@ -103,19 +103,15 @@ def _write(
 
 @jit
 def _add_terms(
-    sums: tl.tuple,
-    HELD: tl.constexpr,
-    formulas: tl.tuple,
-    values: tl.tuple,
-    row: tl.tuple,
-    window: tl.tuple,
+    sums: tl.tuple, formulas: tl.tuple, values: tl.tuple, row: tl.tuple, window: tl.tuple
 ) -> tl.tuple:
-    """The column sums of a program's HELD-th tile, with this window's terms added."""
-    added = ()
+    """Add a window's terms to the first tile's column sums, which then go to the back."""
+    turned = ()
+    for i in tl.static_range(len(formulas), len(sums)):
+        turned = turned + (sums[i],)
     for i in tl.static_range(len(formulas)):
-        terms = inside(formulas[i](values, row), window[1])
-        added = added + (sums[HELD * len(formulas) + i] + terms,)
-    return added
+        turned = turned + (sums[i] + inside(formulas[i](values, row), window[1]),)
+    return turned
 
 
 @jit(do_not_specialize=[*_SIZES, "ignore_index"])
@@ -241,17 +237,14 @@ def rows_kernel(
                 target = (column - bounds[2],)
             if not FORM.looped:
                 _write(output_formulas, values, row, target, starts, window, column_side, FORM)
-                sums = _add_terms(sums, 0, column_formulas, values, row, window)
+                sums = _add_terms(sums, column_formulas, values, row, window)
             elif FORM.held > 0:
-                added = ()
-                for held in tl.static_range(FORM.held):
-                    # Or ptxas starts every tile's loads at once, and spills.
-                    tl.debug_barrier()
-                    own = body_window(held, bounds, FORM)
+                # Unrolled, this would spill, so the tiles' sums rotate through one place.
+                for step in range(steps):
+                    own = body_window(step, bounds, FORM)
                     again = load_tiles(starts, own, column_side, INPUTS, "evict_first", FORM)
                     _write(output_formulas, again, row, target, starts, own, column_side, FORM)
-                    added = added + _add_terms(sums, held, column_formulas, again, row, own)
-                sums = added
+                    sums = _add_terms(sums, column_formulas, again, row, own)
             else:
                 # Backwards, since the tiles read last are the likeliest to be in the cache.
                 for step in range(tiles):
