@@ -37,15 +37,17 @@ def needs_dispatcher(arguments: Iterable[Any]) -> bool:
 
 def operator(
     name: str,
-    fake: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
     mutates: Iterable[str] = (),
     *,
     has_plain_path: bool = False,
 ) -> Callable[[Function], Function]:
     """Define `torch.ops.triton_ops.<name>` from an annotated function of positional arguments.
 
-    `fake` takes the same arguments and returns empty tensors with the outputs' shapes, strides and
-    dtypes. The function is `replayed`; with `has_plain_path`, only where its last argument is true.
+    A tracer runs the function itself, which allocates its outputs and returns them at once if they
+    are `is_fake`; or else `fake`, which gives empty outputs from the same arguments. The function
+    is `replayed`; with `has_plain_path`, only where its last argument is true.
+
     Eager calls on ordinary tensors skip the dispatcher, which costs as much as the rest of the
     call. The operator has no derivative: call it from a `torch.autograd.Function`.
     """
@@ -55,7 +57,7 @@ def operator(
         schema = torch.library.infer_schema(function, mutates_args=mutates)
         _library.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
         _library.impl(name, replayed(function, wanted), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"triton_ops::{name}", fake, lib=_library)
+        torch.library.register_fake(f"triton_ops::{name}", fake or function, lib=_library)
         registered = getattr(torch.ops.triton_ops, name).default
         IMPLEMENTATIONS[registered] = function
 

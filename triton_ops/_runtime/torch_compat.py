@@ -73,6 +73,11 @@ class LightDispatchMode(DispatchMode):
         return False
 
 
+def is_fake(tensor: Tensor) -> bool:
+    """Whether a tracer wants only this tensor's layout, in which sizes may be symbolic."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def never_traced(function: Function) -> Function:
     """Keep Dynamo from starting a graph in this function or below it, at no cost to a call."""
     frames = _C._dynamo.eval_frame

@@ -11,6 +11,7 @@ from torch import Tensor
 from triton_ops._runtime.dtypes import FLOATS
 from triton_ops._runtime.launch import allocate
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.torch_compat import is_fake
 from triton_ops._runtime.traced_float import as_float
 from triton_ops.formulas.activations import ACTIVATIONS
 from triton_ops.kernels.batch_norm.kernels import (
@@ -33,11 +34,7 @@ from triton_ops.kernels.batch_norm.plan import (
 _MOMENTS = walk_tunable("moments", steps=16)
 
 
-def _fake_coefficients(x: Tensor, compute: torch.dtype, *_: Any) -> Tensor:
-    return x.new_empty((4, x.shape[1]), dtype=compute)
-
-
-@operator("batch_norm_coefficients", _fake_coefficients, ("running_mean", "running_var", "batches"))
+@operator("batch_norm_coefficients", mutates=("running_mean", "running_var", "batches"))
 def coefficients(
     x: Tensor,
     compute: torch.dtype,
@@ -53,12 +50,13 @@ def coefficients(
 ) -> Tensor:
     """The table for x. With `momentum=None` the running statistics average all `batches`."""
     channels, device = x.shape[1], x.device
-    parts, length = None, 0
+    table, parts, length = allocate((4, channels), compute, device), None, 0
+    if is_fake(table):
+        return table
     if training:
         walk = plan_walk(_MOMENTS, x.shape, channels_last, device, True)
         parts, length = allocate((3, channels, walk.parts), compute, device), walk.parts
         walk.run(moments_kernel, operand(x, channels_last), parts, batches)
-    table = allocate((4, channels), compute, device)
     vectors = map(vector, (weight, bias, running_mean, running_var))
     rate = (batches, 0.0) if momentum is None else (None, as_float(momentum))
     finish(
@@ -70,16 +68,7 @@ def coefficients(
 _NORMALISE = walk_tunable("normalise", steps=4)
 
 
-def _fake_normalise(
-    x: Tensor, dtype: torch.dtype, channels_last: bool, save_bits: bool, *_: Any
-) -> list[Tensor]:
-    out = x.new_empty_strided(x.shape, dense_strides(x.shape, channels_last), dtype=dtype)
-    if not save_bits:
-        return [out]
-    return [out, x.new_empty(bits_shape(x.shape, channels_last), dtype=torch.uint8)]
-
-
-@operator("batch_norm_act", _fake_normalise)
+@operator("batch_norm_act")
 def normalise(
     x: Tensor,
     dtype: torch.dtype,
@@ -91,13 +80,19 @@ def normalise(
     activation: str | None,
 ) -> list[Tensor]:
     """The result in `dtype`, then with `save_bits` the activation's mask."""
-    walk = plan_walk(_NORMALISE, x.shape, channels_last, x.device, False)
-    out, bits = walk.dense(dtype), None
+    out, bits = allocate(x.shape, dtype, x.device, dense_strides(x.shape, channels_last)), None
     if save_bits:
         bits = allocate(bits_shape(x.shape, channels_last), torch.uint8, x.device)
-    value, gradient = ACTIVATIONS[activation]
-    inputs = (operand(x, channels_last), table, operand(residual, channels_last), residual_table)
-    walk.run(normalise_kernel, out, bits, *inputs, VALUE=value, GRADIENT=gradient)
+    if not is_fake(out):
+        value, gradient = ACTIVATIONS[activation]
+        inputs = (
+            operand(x, channels_last),
+            table,
+            operand(residual, channels_last),
+            residual_table,
+        )
+        walk = plan_walk(_NORMALISE, x.shape, channels_last, x.device, False)
+        walk.run(normalise_kernel, out, bits, *inputs, VALUE=value, GRADIENT=gradient)
     return [out] if bits is None else [out, bits]
 
 
@@ -105,18 +100,7 @@ _SUMS = walk_tunable("sums", steps=16)
 _GRADIENTS = walk_tunable("gradients", steps=4)
 
 
-def _fake_gradients(wanted: list[int], channels_last: bool, g: Tensor, *_: Any) -> list[Tensor]:
-    strides = dense_strides(g.shape, channels_last)
-    return [
-        g.new_empty(g.shape[1], dtype=FLOATS[code])
-        if place % 3
-        else g.new_empty_strided(g.shape, strides, dtype=FLOATS[code])
-        for place, code in enumerate(wanted)
-        if code >= 0
-    ]
-
-
-@operator("batch_norm_act_backward", _fake_gradients)
+@operator("batch_norm_act_backward")
 def gradients(
     wanted: list[int],
     channels_last: bool,
@@ -136,16 +120,15 @@ def gradients(
     which of the two branches used batch statistics.
     """
     shape, device, tables = x.shape, x.device, (table, residual_table)
-    channels = shape[1]
-    last = plan_walk(_GRADIENTS, shape, channels_last, device, False)
-    found: list[Any] = [
-        None
-        if code < 0
-        else allocate((channels,), FLOATS[code], device)
-        if place % 3
-        else last.dense(FLOATS[code])
-        for place, code in enumerate(wanted)
-    ]
+    channels, found = shape[1], list[Any]([None] * len(wanted))
+    for place, code in enumerate(wanted):
+        if code >= 0:
+            own, strides = (
+                ((channels,), None) if place % 3 else (shape, dense_strides(shape, channels_last))
+            )
+            found[place] = allocate(own, FLOATS[code], device, strides)
+    if is_fake(x):
+        return [t for t in found if t is not None]
     dx, dresidual = found[::3]
     # A gradient through batch statistics has to wait for the sums.
     fits = [
@@ -180,5 +163,6 @@ def gradients(
         if recomputed is None:
             saved = [None if fit is None else t for t, fit in zip(saved, fits, strict=True)]
         arguments = (*incoming, *saved, *tables, *fits, dx, dresidual, None)
+        last = plan_walk(_GRADIENTS, shape, channels_last, device, False)
         last.run(gradient_kernel, *arguments, GRADIENT=recomputed)
     return [t for t in found if t is not None]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_ops._runtime.dtypes import index_dtype
 from triton_ops._runtime.language import JitFunction
-from triton_ops._runtime.launch import allocate, launch
+from triton_ops._runtime.launch import launch
 from triton_ops._runtime.layout import Ints, ceil_div, ceil_power_of_2, vector_multiple
 from triton_ops._runtime.tuning import Tunable
 from triton_ops.kernels.common.splitting import MANY_WAVES, ONE_WAVE, split
@@ -152,13 +152,9 @@ class Walk(NamedTuple):
     grid: tuple[int]
     device: torch.device
     shape: Ints
-    strides: Ints
     sizes: Ints
     parts: int
     meta: dict[str, Any]
-
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        return allocate(self.shape, dtype, self.device, self.strides)
 
     def run(self, kernel: JitFunction, *args: Any, **constants: Any) -> None:
         reach = 3 * math.prod(self.shape)  # No less than the partial sums.
@@ -200,7 +196,6 @@ def plan_walk(
         (blocks * runs,),
         device,
         tuple(shape),
-        tuple(dense_strides(shape, channels_last)),
         (channels, positions, width, rows, rows_each),
         runs * positions if form == _IMAGES else runs,
         meta,

@@ -15,6 +15,7 @@ from torch import Tensor
 from triton_ops._runtime.dtypes import cast, compute_dtype
 from triton_ops._runtime.launch import allocate
 from triton_ops._runtime.library import operator, spread
+from triton_ops._runtime.torch_compat import is_fake
 from triton_ops.formulas import cells as formulas
 from triton_ops.formulas.activations import ACTIVATIONS
 from triton_ops.formulas.on_torch import on_torch
@@ -56,18 +57,14 @@ def _finished(found: Sequence[Tensor], wanted: Sequence[bool], *like: Tensor) ->
     return [t.sum_to_size(shape).to(dtype) for t, (shape, dtype) in pairs]
 
 
-def _fake_lstm(products: Tensor, b_ih: Any, b_hh: Any, c: Tensor) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(products.dtype, c.dtype)
-    return c.new_empty(c.shape, dtype=dtype), c.new_empty(c.shape, dtype=dtype)
-
-
-@operator("lstm_gates", _fake_lstm)
+@operator("lstm_gates")
 def fused_lstm(
     products: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, c: Tensor
 ) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(products.dtype, c.dtype)
     next_h, next_c = allocate(c.shape, dtype, c.device), allocate(c.shape, dtype, c.device)
-    gates_into(next_h, next_c, products, _present(b_ih, b_hh), as_rows(c))
+    if not is_fake(products):
+        gates_into(next_h, next_c, products, _present(b_ih, b_hh), as_rows(c))
     return next_h, next_c
 
 
@@ -84,13 +81,7 @@ def composed_lstm(
     return cast(h, dtype), cast(cell, dtype)
 
 
-def _fake_lstm_gradients(g_h: Any, g_c: Any, products: Tensor, *rest: Any) -> list[Tensor]:
-    *_, c, wanted = rest
-    kinds = _gradient_shapes(wanted, products, c)
-    return [c.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
-
-
-@operator("lstm_gates_backward", _fake_lstm_gradients)
+@operator("lstm_gates_backward")
 def fused_lstm_gradients(
     g_h: Tensor | None,
     g_c: Tensor | None,
@@ -103,7 +94,8 @@ def fused_lstm_gradients(
     kinds = _gradient_shapes(wanted, products, c)
     found = [allocate(shape, dtype, c.device) for shape, dtype in kinds]
     incoming, biases = (as_rows(g_h), as_rows(g_c)), _present(b_ih, b_hh)
-    gate_gradients_into(spread(found, wanted), incoming, products, biases, as_rows(c))
+    if not is_fake(products):
+        gate_gradients_into(spread(found, wanted), incoming, products, biases, as_rows(c))
     return found
 
 
@@ -123,13 +115,14 @@ def composed_lstm_gradients(
     return _finished((joined, joined, to_c), wanted, products, c)
 
 
-@operator("rnn_gate", lambda products, *_: products.new_empty(products.shape))
+@operator("rnn_gate")
 def fused_rnn(
     products: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, nonlinearity: str
 ) -> Tensor:
     out = allocate(products.shape, products.dtype, products.device)
     inputs, value = (products, *_or_zero(b_ih, b_hh)), ACTIVATIONS[nonlinearity].value
-    map_into((out,), (formulas.rnn,), inputs, compute_dtype(products.dtype), (value,))
+    if not is_fake(products):
+        map_into((out,), (formulas.rnn,), inputs, compute_dtype(products.dtype), (value,))
     return out
 
 
@@ -140,11 +133,7 @@ def composed_rnn(
     return cast(_rnn(*inputs, on_torch(value)), products.dtype)
 
 
-def _fake_rnn_gradients(g: Tensor, products: Tensor, *rest: Any) -> list[Tensor]:
-    return [products.new_empty(shape) for shape, _ in _gradient_shapes(rest[-1], products)]
-
-
-@operator("rnn_gate_backward", _fake_rnn_gradients)
+@operator("rnn_gate_backward")
 def fused_rnn_gradients(
     g: Tensor,
     products: Tensor,
@@ -157,7 +146,8 @@ def fused_rnn_gradients(
     found = [allocate(shape, dtype, g.device) for shape, dtype in kinds]
     inputs, gradient = (g, products, *_or_zero(b_ih, b_hh)), ACTIVATIONS[nonlinearity].gradient
     each = (formulas.rnn_gradient,) * len(found)
-    map_into(found, each, inputs, compute_dtype(products.dtype), (gradient,))
+    if not is_fake(products):
+        map_into(found, each, inputs, compute_dtype(products.dtype), (gradient,))
     return found
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from triton_ops._runtime.dtypes import compute_dtype, index_dtype
+from triton_ops._runtime.language import JitFunction
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import Ints, ceil_div, vector_multiple
-from triton_ops._runtime.tuning import Tunable
+from triton_ops._runtime.tuning import Config, Tunable
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.cells.kernels import lstm_backward_kernel, lstm_kernel
 from triton_ops.kernels.engines.pointwise import map_into
@@ -32,67 +32,48 @@ _FORWARD = _tunable("lstm.forward", [(8, 256, 4), (4, 512, 4), (16, 256, 8)], st
 _BACKWARD = _tunable("lstm.backward", [(32, 128, 8), (32, 64, 4), (16, 128, 4)], steps=8)
 
 
-class _Plan(NamedTuple):
-    grid: tuple[int]
-    walks: int
-    steps: int
-    geometry: tuple[Any, ...]
-    meta: dict[str, Any]
+def _run(
+    kernel: JitFunction, config: Config, tensors: Sequence[Any], states: Sequence[Any], *rest: int
+) -> None:
+    """`tensors` open the kernel's arguments. `states` are c and the incoming gradients."""
+    c, bias_strides = states[0], tuple([bias.stride(0) for bias in tensors[1]])
+    strides = tuple([(0, 0) if t is None else t.stride() for t in states])
+    (batch, hidden), units = c.shape, config["bytes"] // c.itemsize
+    reaches = [batch * down + hidden * across for down, across in strides]
+    launch(
+        kernel, (_walks(config, batch) * ceil_div(hidden, units),), c.device,
+        *tensors, batch, hidden, bias_strides, strides, *rest,
+        MULTIPLE=min(vector_multiple(n) for n in (hidden, *(down for down, _ in strides))),
+        INDEX=index_dtype(max(4 * hidden * max((batch, *bias_strides)), *reaches)),
+        ROWS=config["rows"], UNITS=units, num_warps=config["warps"],
+    )  # fmt: skip
 
 
-def _plan(
-    tunable: Tunable,
-    shape: Ints,
-    bias_strides: Ints,
-    state_strides: tuple[Ints, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> _Plan:
-    batch, hidden = shape
-    config = tunable.on(device)
-    units = config["bytes"] // dtype.itemsize
+def _walks(config: Config, batch: int) -> int:
     # An empty batch still takes a walk, which writes the bias's zeros.
-    walks = max(ceil_div(batch, config["rows"] * config["steps"]), 1)
-    reaches = [batch * down + hidden * across for down, across in state_strides]
-    meta = {
-        "MULTIPLE": min(vector_multiple(n) for n in (hidden, *(down for down, _ in state_strides))),
-        "INDEX": index_dtype(max(4 * hidden * max((batch, *bias_strides)), *reaches)),
-        "ROWS": config["rows"],
-        "UNITS": units,
-        "num_warps": config["warps"],
-    }
-    geometry = (batch, hidden, bias_strides, state_strides)
-    return _Plan((walks * ceil_div(hidden, units),), walks, config["steps"], geometry, meta)
-
-
-def _planned(tunable: Tunable, biases: Sequence[Tensor], c: Tensor, *others: Any) -> _Plan:
-    bias_strides = tuple([bias.stride(0) for bias in biases])
-    state_strides = tuple([(0, 0) if t is None else t.stride() for t in (c, *others)])
-    return _plan(tunable, c.shape, bias_strides, state_strides, c.dtype, c.device)
+    return max(ceil_div(batch, config["rows"] * config["steps"]), 1)
 
 
 def gates_into(
     next_h: Tensor, next_c: Tensor, products: Tensor, biases: tuple[Tensor, ...], c: Tensor
 ) -> None:
     """`c` is (batch, hidden), and the outputs are dense."""
-    plan = _planned(_FORWARD, biases, c)
-    arguments = (products, biases, c, next_h, next_c, *plan.geometry)
-    launch(lstm_kernel, plan.grid, c.device, *arguments, **plan.meta)
+    _run(lstm_kernel, _FORWARD.on(c.device), (products, biases, c, next_h, next_c), (c,))
 
 
 def gate_gradients_into(
-    outputs: Sequence[Tensor | None],
+    outputs: Sequence[Any],
     incoming: Sequence[Tensor | None],
     products: Tensor,
     biases: tuple[Tensor, ...],
     c: Tensor,
 ) -> None:
     """From the gradients of h′ and c′, fill the dense ones of `products`, a bias and c."""
-    plan, (d_products, dbias, dc) = _planned(_BACKWARD, biases, c, *incoming), outputs
-    parts, wide = dbias, compute_dtype(c.dtype)
-    if dbias is not None and plan.walks > 1:
-        parts = allocate((plan.walks, *dbias.shape), wide, c.device)
-    arguments = (products, biases, c, *incoming, d_products, dc, parts, *plan.geometry, plan.steps)
-    launch(lstm_backward_kernel, plan.grid, c.device, *arguments, **plan.meta)
-    if dbias is not None and parts is not None and parts is not dbias:
+    config, (d_products, dbias, dc) = _BACKWARD.on(c.device), outputs
+    parts, wide, walks = dbias, compute_dtype(c.dtype), _walks(config, len(c))
+    if dbias is not None and walks > 1:
+        parts = allocate((walks, *dbias.shape), wide, c.device)
+    tensors = (products, biases, c, *incoming, d_products, dc, parts)
+    _run(lstm_backward_kernel, config, tensors, (c, *incoming), config["steps"])
+    if parts is not dbias:
         map_into((dbias,), (identity,), (parts,), wide)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,7 @@ from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.launch import allocate, allocate_as, allocate_like
 from triton_ops._runtime.layout import Layout
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.torch_compat import is_fake
 from triton_ops.formulas import classification as formulas
 from triton_ops.formulas.statistics import EXPONENTIALS, GAPS, SUM, sums
 from triton_ops.kernels.engines.pointwise import map_into
@@ -61,28 +60,7 @@ def _numbers(smoothing: float, classes: int) -> tuple[float, float]:
     return 1 - smoothing, smoothing / max(classes, 1)
 
 
-def _loss_outputs(
-    kind: str,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignored: int,
-    reduction: str,
-    smoothing: float,
-    dtype: torch.dtype,
-    wanted: list[bool],
-) -> list[Tensor]:
-    dims, statistic = [class_axis(x.dim())], _FORWARD[kind].statistic
-    shape = reduced_shape(x.shape, dims, False) if reduction == "none" else ()
-    found = [allocate(shape, dtype, x.device)]
-    if reduction == "mean":
-        found.append(allocate((), compute_dtype(dtype), x.device))
-    if statistic and any(wanted):
-        found += allocate_state(statistic, x, dims, dtype, always=wanted[2])
-    return found
-
-
-@operator("class_loss", _loss_outputs)
+@operator("class_loss")
 def class_loss(
     kind: str,
     x: Tensor,
@@ -98,39 +76,31 @@ def class_loss(
 
     `kind` is "likelihood" for `nll_loss`, and else "hard", "smoothed" or "soft".
     """
-    axis = class_axis(x.dim())
+    dims, stages = [class_axis(x.dim())], _FORWARD[kind]
+    shape = reduced_shape(x.shape, dims, False) if reduction == "none" else ()
+    results, state = [allocate(shape, dtype, x.device)], ()
+    if reduction == "mean":
+        results.append(allocate((), compute_dtype(dtype), x.device))
+    if stages.statistic and any(wanted):
+        state = allocate_state(stages.statistic, x, dims, dtype, always=wanted[2])
+    if is_fake(x):
+        return [*results, *state]
+
+    classes = x.shape[dims[0]]
     if kind != "soft":
         name = "nll_loss" if kind == "likelihood" else "cross_entropy"
-        check_indices(name, "target", target, 0, x.shape[axis], ignored=ignored)
-    found = _loss_outputs(kind, x, target, weight, ignored, reduction, smoothing, dtype, wanted)
-    count = 1 + (reduction == "mean")
-    results = tuple(found[:count])
-    tensors = _tensors(kind, x, target, weight, ignored)._replace(state_out=tuple(found[count:]))
-    stages, numbers = _FORWARD[kind], _numbers(smoothing, x.shape[axis])
+        check_indices(name, "target", target, 0, classes, ignored=ignored)
+    tensors = _tensors(kind, x, target, weight, ignored)._replace(state_out=state)
+    numbers = _numbers(smoothing, classes)
     if reduction == "none":
-        reduce_rows(stages, (axis,), tensors._replace(row_outputs=results), numbers)
+        reduce_rows(stages, dims, tensors._replace(row_outputs=results), numbers)
     else:
-        parts = reduce_rows(stages, (axis,), tensors, numbers, totals=count)
-        reduce_rows(_TOTAL[reduction], (0,), RowTensors(tuple(parts), row_outputs=results))
-    return found
+        parts = reduce_rows(stages, dims, tensors, numbers, totals=len(results))
+        reduce_rows(_TOTAL[reduction], (0,), RowTensors(parts, row_outputs=results))
+    return [*results, *state]
 
 
-def _gradients(
-    kind: str,
-    incoming: list[Tensor],
-    x: Tensor,
-    target: Tensor,
-    weight: Any,
-    state: list[Tensor],
-    ignored: int,
-    smoothing: float,
-    wanted: list[bool],
-) -> list[Tensor]:
-    pairs = zip((x, target, weight), wanted, strict=True)
-    return [allocate_like(t) for t, want in pairs if want]
-
-
-@operator("cross_entropy_backward", _gradients)
+@operator("cross_entropy_backward")
 def cross_entropy_backward(
     kind: str,
     incoming: list[Tensor],
@@ -143,13 +113,16 @@ def cross_entropy_backward(
     wanted: list[bool],
 ) -> list[Tensor]:
     """The `wanted` gradients. `incoming` is g, and a mean's divisor."""
-    found = _gradients(kind, incoming, x, target, weight, state, ignored, smoothing, wanted)
+    pairs = zip((x, target, weight), wanted, strict=True)
+    found = [allocate_like(t) for t, want in pairs if want and t is not None]
+    if is_fake(x):
+        return found
     axis = class_axis(x.dim())
     numbers = _numbers(smoothing, x.shape[axis])
     if outputs := tuple(found[: wanted[0] + wanted[1]]):
         stages = _SOFT_BACKWARD[wanted[0], wanted[1]] if kind == "soft" else _BACKWARD[kind]
         tensors = _tensors(kind, x, target, weight, ignored)._replace(
-            outputs=outputs, row_inputs=tuple(incoming), state_in=tuple(state)
+            outputs=outputs, row_inputs=incoming, state_in=state
         )
         reduce_rows(stages, (axis,), tensors, numbers)
     if wanted[2]:
@@ -161,19 +134,7 @@ def cross_entropy_backward(
     return found
 
 
-def _likelihood_gradient(
-    incoming: list[Tensor],
-    target: Tensor,
-    weight: Tensor | None,
-    ignored: int,
-    shape: list[int],
-    strides: list[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    return allocate_as(Layout(tuple(shape), tuple(strides), dtype).dense(), target.device)
-
-
-@operator("nll_loss_backward", _likelihood_gradient)
+@operator("nll_loss_backward")
 def nll_loss_backward(
     incoming: list[Tensor],
     target: Tensor,
@@ -184,7 +145,9 @@ def nll_loss_backward(
     dtype: torch.dtype,
 ) -> Tensor:
     """The last three arguments describe x, which need not be kept."""
-    dx = _likelihood_gradient(incoming, target, weight, ignored, shape, strides, dtype)
+    dx = allocate_as(Layout(tuple(shape), tuple(strides), dtype).dense(), target.device)
+    if is_fake(dx):
+        return dx
     weights = () if weight is None else (weight,)
     tensors = RowTensors(weights, (dx,), incoming, target=target, ignore_index=ignored)
     reduce_rows(_LIKELIHOOD_BACKWARD, (class_axis(len(shape)),), tensors)

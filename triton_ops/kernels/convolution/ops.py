@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.launch import allocate, allocate_like
 from triton_ops._runtime.layout import Ints
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.torch_compat import is_fake
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.common.images import image_strides, is_channels_last
 from triton_ops.kernels.convolution.plan import (
@@ -64,43 +64,36 @@ def _strides(shape: Sequence[int], x: Tensor, weight: Tensor) -> Ints:
     return image_strides(shape, is_channels_last(_batched(x)) or is_channels_last(weight))
 
 
-def _fake_convolve(x: Tensor, weight: Tensor, bias: Any, numbers: list[int]) -> Tensor:
-    shape = output_shape(x, weight, _unflattened(numbers))
-    return x.new_empty_strided(shape, _strides(shape, x, weight))
-
-
-@operator("conv2d", _fake_convolve)
+@operator("conv2d")
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, numbers: list[int]) -> Tensor:
     options = _unflattened(numbers)
     shape = output_shape(x, weight, options)
     out = allocate(shape, x.dtype, x.device, _strides(shape, x, weight))
-    x, weight = packed(_batched(x), options.groups), packed(weight, options.groups)
-    convolve_into(_batched(out), x, weight, bias, options)
+    if not is_fake(out):
+        x, weight = packed(_batched(x), options.groups), packed(weight, options.groups)
+        convolve_into(_batched(out), x, weight, bias, options)
     return out
 
 
-def _fake_gradients(g: Tensor, x: Tensor, weight: Tensor, _: Any, wanted: Any) -> list[Tensor]:
-    dx = x.new_empty_strided(x.shape, _strides(x.shape, x, weight))
-    found = (dx, allocate_like(weight), g.new_empty(weight.shape[0]))
-    return [t for t, want in zip(found, wanted, strict=True) if want]
-
-
-@operator("conv2d_backward", _fake_gradients)
+@operator("conv2d_backward")
 def conv_gradients(
     g: Tensor, x: Tensor, weight: Tensor, numbers: list[int], wanted: list[bool]
 ) -> list[Tensor]:
-    options, found = _unflattened(numbers), []
+    options = _unflattened(numbers)
+    dx = allocate(x.shape, x.dtype, x.device, _strides(x.shape, x, weight)) if wanted[0] else None
+    dw = allocate_like(weight) if wanted[1] else None
+    dbias = allocate(weight.shape[:1], g.dtype, g.device) if wanted[2] else None
+    found = [t for t in (dx, dw, dbias) if t is not None]
+    if is_fake(g):
+        return found
     if wanted[0] or wanted[1]:
         packed_g = packed(_batched(g), options.groups)
-    if wanted[0]:
-        found.append(allocate(x.shape, x.dtype, x.device, _strides(x.shape, x, weight)))
-        input_gradient_into(_batched(found[-1]), packed_g, weight, options)
-    if wanted[1]:
-        found.append(allocate_like(weight))
-        weight_gradient_into(found[-1], packed_g, packed(_batched(x), options.groups), options)
-    if wanted[2]:
-        found.append(allocate(weight.shape[:1], g.dtype, g.device))
-        map_into((found[-1],), (identity,), (g.movedim(-3, -1),), compute_dtype(g.dtype))
+    if dx is not None:
+        input_gradient_into(_batched(dx), packed_g, weight, options)
+    if dw is not None:
+        weight_gradient_into(dw, packed_g, packed(_batched(x), options.groups), options)
+    if dbias is not None:
+        map_into((dbias,), (identity,), (g.movedim(-3, -1),), compute_dtype(g.dtype))
     return found
 
 

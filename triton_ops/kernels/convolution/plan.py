@@ -73,22 +73,37 @@ def convolve_into(
         return
     problem = _problem(x.shape[:3], out.shape[2:], weight.shape[1:3], options, x)
     bias_stride = 0 if bias is None else bias.stride(0)
-    plan = _plan_forward(problem, x.shape[3], out.shape[1], _channels_last(out), bias_stride)
-    launch(conv_kernel, plan.grid, x.device, x, weight, bias, out, *plan.geometry, **plan.meta)
+    channels, filters = x.shape[3] // options.groups, out.shape[1] // options.groups
+    pixels = problem.batch * math.prod(problem.out_sides)
+    tiles, _, meta = problem.tile(_FORWARD, pixels, filters, problem.taps * channels, channels)
+    meta |= problem.meta(channels, filters, reach=bias_stride * out.shape[1]) | _output_meta(out)
+    meta["CHANNEL_MULTIPLE"] = _summed_multiple(channels, meta["BLOCK_K"])
+    arguments = (x, weight, bias, out, bias_stride, *problem.sizes(channels, filters))
+    launch(conv_kernel, (options.groups * tiles,), x.device, *arguments, **meta)
 
 
 def input_gradient_into(dx: Tensor, g: Tensor, weight: Tensor, options: ConvOptions) -> None:
     """`g` is packed, `weight` is the caller's own, and `dx` is contiguous or channels-last."""
     if _is_pointwise(weight.shape[2:], options) and _channels_last(dx):
-        filters = g[..., : weight.shape[0]]
-        multiply_into(dx.movedim(1, -1), filters, weight[:, :, 0, 0], settings=_SETTINGS)
+        unpadded = g[..., : weight.shape[0]]
+        multiply_into(dx.movedim(1, -1), unpadded, weight[:, :, 0, 0], settings=_SETTINGS)
         return
-    batch, channels, height, width = dx.shape
-    problem = _problem((batch, height, width), g.shape[1:3], weight.shape[2:], options, g)
-    plan = _plan_input_gradient(problem, channels, g.shape[3], _channels_last(dx))
-    by_group = weight.unflatten(0, (options.groups, weight.shape[0] // options.groups))
-    arguments = (g, _dense(by_group.movedim(1, -1), options.groups), dx, *plan.geometry)
-    launch(conv_input_gradient_kernel, plan.grid, g.device, *arguments, **plan.meta)
+    (stride, _, dilation, groups), (batch, _, *sides) = options, dx.shape
+    problem = _problem((batch, *sides), g.shape[1:3], weight.shape[2:], options, g)
+    channels, filters = dx.shape[1] // groups, g.shape[3] // groups
+    pixels = batch * math.prod(map(ceil_div, sides, stride))
+    tiles, _, meta = problem.tile(
+        _INPUT_GRADIENT, pixels, channels, problem.taps * filters, filters
+    )
+    meta |= problem.meta(channels, filters) | _output_meta(dx)
+    meta["FILTER_MULTIPLE"] = _summed_multiple(filters, meta["BLOCK_K"])
+    # Taps that read one pixel lie PERIOD apart in the window, for outputs that lie MOVE apart.
+    meta["PERIOD"] = tuple(s // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True))
+    meta["MOVE"] = tuple(-d // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True))
+    by_group = weight.unflatten(0, (groups, weight.shape[0] // groups))
+    arguments = (g, _dense(by_group.movedim(1, -1), groups), dx, *problem.sizes(channels, filters))
+    grid = (math.prod(stride) * groups * tiles,)
+    launch(conv_input_gradient_kernel, grid, g.device, *arguments, **meta)
 
 
 def weight_gradient_into(dw: Tensor, g: Tensor, x: Tensor, options: ConvOptions) -> None:
@@ -99,13 +114,19 @@ def weight_gradient_into(dw: Tensor, g: Tensor, x: Tensor, options: ConvOptions)
         multiply_into(dw[:, :, 0, 0], g, x, settings=_SETTINGS)
         return
     problem = _problem(x.shape[:3], g.shape[1:3], window, options, x)
-    plan = _plan_weight_gradient(problem, x.shape[3], g.shape[3])
-    shape = (plan.parts, g.shape[3], *window, x.shape[3] // options.groups)
+    groups, pixels = options.groups, problem.batch * math.prod(problem.out_sides)
+    # Packing may have padded a group's channels and filters.
+    own = x.shape[3] // groups, g.shape[3] // groups
+    tiles, steps, meta = problem.tile(_WEIGHT_GRADIENT, own[1], problem.taps * own[0], pixels, *own)
+    count, share = split_depth(groups * tiles, steps, x.device)
+    shape = (count, g.shape[3], *window, own[0])
+    meta |= problem.meta(*own, reach=math.prod(shape))
+    meta["RECIPROCAL"] = pixels * max(problem.out_sides) <= _RECIPROCAL_LIMIT
     target, wide = dw.movedim(1, -1), compute_dtype(x.dtype)
     direct = shape == (1, *target.shape) and target.is_contiguous()
     parts = target if direct else allocate(shape, wide, x.device)
-    arguments = (g, x, parts, *plan.geometry)
-    launch(conv_weight_gradient_kernel, plan.grid, x.device, *arguments, **plan.meta)
+    arguments = (g, x, parts, share, *problem.sizes(*own))
+    launch(conv_weight_gradient_kernel, (count * groups * tiles,), x.device, *arguments, **meta)
     if not direct:
         map_into((target,), (identity,), (parts[:, :filters, :, :, :channels],), wide)
 
@@ -172,60 +193,11 @@ def _problem(
     return _Problem(batch, (height, width), tuple(out_sides), tuple(window), options, *arithmetic)
 
 
-class _Plan(NamedTuple):
-    grid: tuple[int]
-    geometry: Ints
-    meta: dict[str, Any]
-    parts: int = 1
-
-
 def _summed_multiple(channels: int, block: int) -> int:
     """The factor of the channels that a kernel sums over. A whole block keeps a step in one tap."""
     return block if channels % block == 0 else vector_multiple(channels)
 
 
-def _output_meta(sides: Ints, channels_last: bool) -> dict[str, Any]:
-    multiple = 1 if channels_last else vector_multiple(math.prod(sides))
-    return {"AREA_MULTIPLE": multiple, "CHANNELS_LAST": channels_last}
-
-
-def _plan_forward(
-    problem: _Problem, all_channels: int, all_filters: int, channels_last: bool, bias_stride: int
-) -> _Plan:
-    groups = problem.options.groups
-    channels, filters = all_channels // groups, all_filters // groups
-    pixels = problem.batch * math.prod(problem.out_sides)
-    tiles, _, meta = problem.tile(_FORWARD, pixels, filters, problem.taps * channels, channels)
-    meta |= problem.meta(channels, filters, reach=bias_stride * all_filters)
-    meta |= _output_meta(problem.out_sides, channels_last)
-    meta["CHANNEL_MULTIPLE"] = _summed_multiple(channels, meta["BLOCK_K"])
-    return _Plan((groups * tiles,), (bias_stride, *problem.sizes(channels, filters)), meta)
-
-
-def _plan_input_gradient(
-    problem: _Problem, all_channels: int, all_filters: int, channels_last: bool
-) -> _Plan:
-    stride, _, dilation, groups = problem.options
-    channels, filters = all_channels // groups, all_filters // groups
-    pixels = problem.batch * math.prod(map(ceil_div, problem.sides, stride))
-    tiles, _, meta = problem.tile(
-        _INPUT_GRADIENT, pixels, channels, problem.taps * filters, filters
-    )
-    meta |= problem.meta(channels, filters) | _output_meta(problem.sides, channels_last)
-    meta["FILTER_MULTIPLE"] = _summed_multiple(filters, meta["BLOCK_K"])
-    # Taps that read one pixel lie PERIOD apart in the window, for outputs that lie MOVE apart.
-    meta["PERIOD"] = tuple(s // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True))
-    meta["MOVE"] = tuple(-d // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True))
-    return _Plan((math.prod(stride) * groups * tiles,), problem.sizes(channels, filters), meta)
-
-
-def _plan_weight_gradient(problem: _Problem, all_channels: int, all_filters: int) -> _Plan:
-    groups = problem.options.groups
-    channels, filters = all_channels // groups, all_filters // groups
-    pixels = problem.batch * math.prod(problem.out_sides)
-    sizes = (filters, problem.taps * channels, pixels)
-    tiles, steps, meta = problem.tile(_WEIGHT_GRADIENT, *sizes, channels, filters)
-    parts, share = split_depth(groups * tiles, steps, problem.device)
-    meta |= problem.meta(channels, filters, reach=parts * all_filters * problem.taps * channels)
-    meta["RECIPROCAL"] = pixels * max(problem.out_sides) <= _RECIPROCAL_LIMIT
-    return _Plan((parts * groups * tiles,), (share, *problem.sizes(channels, filters)), meta, parts)
+def _output_meta(images: Tensor) -> dict[str, Any]:
+    multiple = 1 if _channels_last(images) else vector_multiple(math.prod(images.shape[2:]))
+    return {"AREA_MULTIPLE": multiple, "CHANNELS_LAST": _channels_last(images)}

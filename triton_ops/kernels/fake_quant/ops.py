@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,16 +9,17 @@ from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.launch import allocate, allocate_as, launch
 from triton_ops._runtime.layout import Layout
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.torch_compat import is_fake
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.engines.pointwise import map_into
 from triton_ops.kernels.fake_quant.kernels import quantise_kernel, route_kernel
-from triton_ops.kernels.fake_quant.plan import Plan, matrix_of, plan
+from triton_ops.kernels.fake_quant.plan import Matrix, Plan, matrix_of, plan
 
 
-def _readable(tensor: Tensor, planned: Plan) -> Tensor:
+def _readable(tensor: Tensor, matrix: Matrix, planned: Plan) -> Tensor:
     if not planned.needs_copy:
         return tensor
-    copy = allocate_as(planned.matrix.layout, tensor.device)
+    copy = allocate_as(matrix.layout, tensor.device)
     map_into([copy], (identity,), [tensor], compute_dtype(tensor.dtype))
     return copy
 
@@ -32,24 +31,21 @@ def _from(tensor: Tensor | None, offset: int) -> Tensor | None:
     return tensor.as_strided((Layout.of(tensor).reach + 1,), (1,))[offset:]
 
 
-def _fake_quantise(
-    x: Tensor, low: Tensor, high: Tensor, axis: int | None, first: int, last: int, bits: int
-) -> tuple[Tensor, Tensor]:
-    matrix = matrix_of(Layout.of(x), axis)
-    marks = x.new_empty(matrix.marks_shape(bits), dtype=torch.uint8)
-    return x.new_empty_strided(x.shape, matrix.layout.strides), marks
-
-
-@operator("fake_quant", _fake_quantise)
+@operator("fake_quant")
 def quantise(
     x: Tensor, low: Tensor, high: Tensor, axis: int | None, first: int, last: int, bits: int
 ) -> tuple[Tensor, Tensor]:
     """The value, and marks of 0, 1 or 2 `bits`, for the integers `first` to `last`."""
     device, layout = x.device, Layout.of(x)
-    planned = plan(layout, axis, layout.strides, bits, device)
-    matrix, x = planned.matrix, _readable(x, planned)
-    y = allocate_as(matrix.layout, device)
-    marks = allocate(planned.marks_shape, torch.uint8, device)
+    matrix = matrix_of(layout, axis)
+    y, marks = (
+        allocate_as(matrix.layout, device),
+        allocate(matrix.marks_shape(bits), torch.uint8, device),
+    )
+    if is_fake(y):
+        return y, marks
+    planned = plan(matrix, layout.strides, bits, device)
+    x = _readable(x, matrix, planned)
     limits = (matrix.channels, *((low.stride(0), high.stride(0)) if low.dim() else (0, 0)))
     for left, _, grid, geometry, meta in planned.pieces:
         source = _from(x, left * planned.column_stride)
@@ -59,15 +55,7 @@ def quantise(
     return y, marks
 
 
-def _fake_route(
-    g: Tensor, marks: Tensor, strides: list[int], axis: int | None, to_x: bool, to_limits: bool
-) -> list[Tensor]:
-    found: list[Any] = [g.new_empty_strided(g.shape, strides)] if to_x else []
-    channels = 1 if axis is None else g.shape[axis]
-    return found + ([g.new_empty((2, channels), dtype=compute_dtype(g.dtype))] if to_limits else [])
-
-
-@operator("fake_quant_backward", _fake_route)
+@operator("fake_quant_backward")
 def route(
     g: Tensor, marks: Tensor, strides: list[int], axis: int | None, to_x: bool, to_limits: bool
 ) -> list[Tensor]:
@@ -77,24 +65,22 @@ def route(
     """
     device, compute, bits = g.device, compute_dtype(g.dtype), 1 + to_limits
     like = Layout(tuple(g.shape), tuple(strides), g.dtype)
-    planned = plan(like, axis, g.stride(), bits, device)
-    matrix, g = planned.matrix, _readable(g, planned)
-    dx = allocate_as(like, device) if to_x else None
-    parts = None
-    if to_limits:
-        repeats = 1 if matrix.by_column else matrix.rows // max(matrix.channels, 1)
+    matrix, dx = matrix_of(like, axis), allocate_as(like, device) if to_x else None
+    sums = allocate((2, matrix.channels), compute, device) if to_limits else None
+    found = [t for t in (dx, sums) if t is not None]
+    if is_fake(g):
+        return found
+    planned = plan(matrix, g.stride(), bits, device)
+    g, parts = _readable(g, matrix, planned), sums
+    repeats = 1 if matrix.by_column else matrix.rows // max(matrix.channels, 1)
+    if to_limits and planned.walks * repeats != 1:
         parts = allocate((planned.walks, 2, repeats, matrix.channels), compute, device)
     for left, first_walk, grid, geometry, meta in planned.pieces:
         sources = _from(g, left * planned.column_stride), _from(marks, left * bits // 8)
         targets = _from(dx, left), _from(parts, 2 * first_walk)
         launch(route_kernel, grid, device, *sources, *targets, *geometry, **meta)
-    found = [] if dx is None else [dx]
-    if parts is not None:
-        sums = parts
-        if parts.numel() != 2 * matrix.channels:
-            sums = allocate((2, 1, matrix.channels), compute, device)
-            map_into([sums], (identity,), [parts], compute)
-        found.append(sums.view(2, matrix.channels))
+    if sums is not None and parts is not None and parts is not sums:
+        map_into([sums[:, None]], (identity,), [parts], compute)
     return found
 
 

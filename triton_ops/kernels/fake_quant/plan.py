@@ -96,17 +96,15 @@ class Piece(NamedTuple):
 
 
 class Plan(NamedTuple):
-    matrix: Matrix
     needs_copy: bool
     column_stride: int
-    marks_shape: Ints
     pieces: tuple[Piece, ...]
     walks: int
 
 
-def plan(like: Layout, axis: int | None, strides: Ints, bits: int, device: torch.device) -> Plan:
-    """The launches that read a tensor with `strides`, and write one that lies as `like` does."""
-    matrix, config = matrix_of(like, axis), _TUNABLE.on(device)
+def plan(matrix: Matrix, strides: Ints, bits: int, device: torch.device) -> Plan:
+    """The launches that read a tensor with `strides`, and write one that lies as `matrix` does."""
+    config = _TUNABLE.on(device)
     rows, columns, block = matrix.rows, matrix.columns, config["block"]
     own = matrix.strides_of(strides)
     row_stride, column_stride = own or (columns if rows > 1 else 0, 1)
@@ -137,9 +135,7 @@ def plan(like: Layout, axis: int | None, strides: Ints, bits: int, device: torch
         }
         pieces.append(Piece(left, all_walks, (tiles[1 - walk] * walks,), geometry, meta))
         all_walks += walks
-    return Plan(
-        matrix, own is None, column_stride, matrix.marks_shape(bits), tuple(pieces), all_walks
-    )
+    return Plan(own is None, column_stride, tuple(pieces), all_walks)
 
 
 def _tile(rows: int, columns: int, block: int) -> tuple[int, int]:

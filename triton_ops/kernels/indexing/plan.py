@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
 from triton_ops._runtime.launch import ASSERTING, allocate, launch
-from triton_ops._runtime.layout import Ints, Layout, ceil_div, dense_layout
+from triton_ops._runtime.layout import Layout, ceil_div
 from triton_ops._runtime.tuning import Tunable
+from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.common.addressing import Matrix, axes_of
 from triton_ops.kernels.common.splitting import ONE_WAVE, split, tile_columns
-from triton_ops.kernels.indexing.kernels import gather_kernel
+from triton_ops.kernels.engines.pointwise import map_into
+from triton_ops.kernels.engines.segments import RowGradients
+from triton_ops.kernels.indexing.kernels import (
+    bag_kernel,
+    gather_kernel,
+    over_size,
+    weight_gradient_kernel,
+)
 
 _GATHER = Tunable(
     "indexing.gather",
@@ -40,32 +48,13 @@ def copy_rows(
     asserting: bool = False,
 ) -> Tensor:
     """Put the axes of `indices` in place of the table's axes from `first` to before `last`."""
-    device = table.device
-    shape, grid, geometry, meta = plan_gather(
-        Layout.of(table), Layout.of(indices), first, last, device
-    )
+    shape, device = (*table.shape[:first], *indices.shape, *table.shape[last:]), table.device
     out = allocate(shape, table.dtype, device)
-    meta = meta | ASSERTING if asserting else meta
-    launch(
-        gather_kernel, grid, device, table, indices, weights, out, *geometry, WRAPS=wraps, **meta
+    layouts = [Layout.of(each) for each in (table, indices, out)]
+    source, target = (
+        Matrix.of(layouts[0], first, last),
+        Matrix.of(layouts[2], first, first + indices.dim()),
     )
-    return out
-
-
-class _GatherPlan(NamedTuple):
-    shape: Ints
-    grid: tuple[int]
-    geometry: tuple[Any, ...]
-    meta: dict[str, Any]
-
-
-def plan_gather(
-    table: Layout, indices: Layout, first: int, last: int, device: torch.device
-) -> _GatherPlan:
-    shape = (*table.shape[:first], *indices.shape, *table.shape[last:])
-    out = dense_layout(shape, table.dtype, [])
-    source = Matrix.of(table, first, last)
-    target = Matrix.of(out, first, first + len(indices.shape))
     multiple, config = min(source.multiple, target.multiple), _GATHER.on(device)
 
     block = config["bytes"] // table.dtype.itemsize
@@ -74,18 +63,16 @@ def plan_gather(
     # Where the indices run along the output's innermost axis, so should the tile.
     most = _GATHER_SCALARS if target.rows == (1,) else config["columns"]
     columns = tile_columns(source.width, min(most, block))
-    rows = block // columns
-
-    axes = (source.rows, source.columns, axes_of(indices), target.rows, target.columns)
-    meta = {
-        "MULTIPLE": multiple,
-        "INDEX": index_dtype(max(table.numel, table.reach, indices.reach, out.reach)),
-        "ROWS": rows,
-        "COLUMNS": columns,
-        "num_warps": config["warps"],
-    }
-    grid = (ceil_div(indices.numel, rows) * ceil_div(source.width, columns),)
-    return _GatherPlan(shape, grid, (*axes, indices.numel, source.height, source.width), meta)
+    rows, count = block // columns, indices.numel()
+    launch(
+        gather_kernel, (ceil_div(count, rows) * ceil_div(source.width, columns),), device,
+        table, indices, weights, out, source.rows, source.columns, axes_of(layouts[1]),
+        target.rows, target.columns, count, source.height, source.width,
+        WRAPS=wraps, MULTIPLE=multiple, ROWS=rows, COLUMNS=columns, num_warps=config["warps"],
+        INDEX=index_dtype(max(table.numel(), *(each.reach for each in layouts))),
+        **(ASSERTING if asserting else {}),
+    )  # fmt: skip
+    return out
 
 
 # A bag is split among programs only if each still has `steps` tiles of it.
@@ -103,15 +90,10 @@ _BAGS = Tunable(
 _BAGS_SCALARS = 4
 
 
-class _BagsPlan(NamedTuple):
-    parts: int
-    grid: tuple[int]
-    geometry: tuple[Any, ...]
-    meta: dict[str, Any]
-
-
-def plan_bags(layouts: tuple[Any, ...], bags: int, device: torch.device) -> _BagsPlan:
-    table, indices, offsets, weights = layouts
+def sum_bags(tensors: Sequence[Any], padding: int, mean: bool, bags: int) -> tuple[Tensor, Tensor]:
+    """The kernels' side of `ops.bag_sums`, whose first four arguments are the `tensors`."""
+    table, indices, offsets, weights = [t if t is None else Layout.of(t) for t in tensors]
+    device, compute = tensors[0].device, compute_dtype(table.dtype)
     config, matrix, count = _BAGS.on(device), Matrix.of(table, 0, 1), indices.numel
     run = matrix.multiple if matrix.columns == (1,) else 1
     block = min(config["block"], _BAGS_SCALARS * run * 32 * config["warps"])
@@ -127,7 +109,8 @@ def plan_bags(layouts: tuple[Any, ...], bags: int, device: torch.device) -> _Bag
     reach = max(count + parts * entries, parts * bags * matrix.width, matrix.height, *reaches)
     meta = {
         "MULTIPLE": matrix.multiple,
-        "COMPUTE": TRITON_DTYPES[compute_dtype(table.dtype)],
+        "COMPUTE": TRITON_DTYPES[compute],
+        "DIVIDES": mean and parts == 1,
         "INDEX": index_dtype(reach),
         "BAGS": group,
         "ENTRIES": entries,
@@ -137,8 +120,19 @@ def plan_bags(layouts: tuple[Any, ...], bags: int, device: torch.device) -> _Bag
     }
     axes = (matrix.rows, matrix.columns, axes_of(indices), axes_of(weights))
     bounds = (*offsets.strides, *offsets.shape) if offsets else (1, 0)
-    sizes = (length, count, bags, parts, matrix.height, matrix.width)
-    return _BagsPlan(parts, (programs * parts,), (*axes, *bounds, *sizes), meta)
+    geometry = (*axes, *bounds, length, count, bags, parts, matrix.height, matrix.width)
+    out = sums = allocate((bags, matrix.width), table.dtype, device)
+    sizes = held = allocate((bags * mean,), compute, device)
+    if parts > 1:
+        sums, held = (allocate((parts, *each.shape), compute, device) for each in (out, sizes))
+    arguments = (*tensors, sums, held if mean else None, padding, *geometry)
+    launch(bag_kernel, (programs * parts,), device, *arguments, **meta)
+    if parts > 1 and mean:
+        map_into([sizes], (identity,), [held], compute)
+        map_into([out], (over_size,), [sums, sizes[:, None]], compute)
+    elif parts > 1:
+        map_into([out], (identity,), [sums], compute)
+    return out, sizes
 
 
 _DOTS = Tunable(
@@ -149,20 +143,20 @@ _DOTS = Tunable(
 )
 
 
-def plan_dots(
-    table: Layout, indices: Layout, values: Layout, entry_axes: int, device: torch.device
-) -> tuple[tuple[int], tuple[Any, ...], dict[str, Any]]:
-    config, own, g = _DOTS.on(device), Matrix.of(table, 0, 1), Matrix.of(values, 0, entry_axes)
+def dot_rows(table: Tensor, gradients: RowGradients) -> Tensor:
+    """For each entry, the dot product of its row of the table with its gradient."""
+    indices, values, _, padding, sources, _, _ = gradients
+    layouts, count = [Layout.of(each) for each in (table, indices, values)], indices.numel()
+    own, g = Matrix.of(layouts[0], 0, 1), Matrix.of(layouts[2], 0, gradients.entry_axes)
+    config, out = _DOTS.on(table.device), allocate(indices.shape, table.dtype, table.device)
     columns = tile_columns(own.width, config["columns"])
     rows = config["block"] // columns
-    reach = max(table.reach, own.height, indices.numel, indices.reach, values.reach)
-    meta = {
-        "MULTIPLE": min(own.multiple, g.multiple),
-        "COMPUTE": TRITON_DTYPES[compute_dtype(table.dtype)],
-        "INDEX": index_dtype(reach),
-        "ROWS": rows,
-        "COLUMNS": columns,
-        "num_warps": config["warps"],
-    }
-    axes = (own.rows, own.columns, axes_of(indices), g.rows, g.columns)
-    return (ceil_div(indices.numel, rows),), (*axes, indices.numel, own.height, own.width), meta
+    launch(
+        weight_gradient_kernel, (ceil_div(count, rows),), table.device,
+        table, indices, values, sources, out, padding, own.rows, own.columns, axes_of(layouts[1]),
+        g.rows, g.columns, count, own.height, own.width,
+        MULTIPLE=min(own.multiple, g.multiple), COMPUTE=TRITON_DTYPES[compute_dtype(table.dtype)],
+        INDEX=index_dtype(max(own.height, count, *(each.reach for each in layouts))),
+        ROWS=rows, COLUMNS=columns, num_warps=config["warps"],
+    )  # fmt: skip
+    return out

@@ -12,6 +12,7 @@ from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.launch import allocate, allocate_like
 from triton_ops._runtime.layout import Ints, broadcast_shape
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.torch_compat import is_fake
 from triton_ops.formulas.activations import ACTIVATIONS, COARSE_GELU, Activation
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.engines.pointwise import map_into
@@ -40,17 +41,15 @@ def _as_matrices(a: Tensor, b: Tensor, *results: Tensor) -> list[Tensor]:
     return [a, b, *results]
 
 
-def _fake_product(a: Tensor, b: Tensor, bias: Any, activation: Any, both: bool) -> list[Tensor]:
-    return [a.new_empty(product_shape(a, b)) for _ in range(1 + both)]
-
-
-@operator("product", _fake_product)
+@operator("product")
 def product(
     a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, both: bool
 ) -> list[Tensor]:
     """activation(a·b + bias), and with `both` the activation's argument too."""
     shape = product_shape(a, b)
     results = [allocate(shape, a.dtype, a.device) for _ in range(1 + both)]
+    if is_fake(a):
+        return results
     a, b, out, *preactivation = _as_matrices(a, b, *results)
     if bias is not None and bias.numel() == 1:
         bias = bias.expand(b.shape[-1])
@@ -58,11 +57,7 @@ def product(
     return results
 
 
-def _fake_gradients(g: Tensor, a: Tensor, b: Tensor, bias: Any, *rest: Any) -> list[Tensor]:
-    return [allocate_like(t) for t, want in zip((a, b, bias), rest[-1], strict=True) if want]
-
-
-@operator("product_backward", _fake_gradients)
+@operator("product_backward")
 def product_gradients(
     g: Tensor,
     a: Tensor,
@@ -76,6 +71,9 @@ def product_gradients(
         allocate_like(t) if t is not None and want else None
         for t, want in zip((a, b, bias), wanted, strict=True)
     )
+    found = [t for t in (da, db, dbias) if t is not None]
+    if is_fake(g):
+        return found
     # One pass takes g back through the activation and sums it for the bias.
     inputs, outputs = (g, g), [] if dbias is None else [dbias]
     if preactivation is not None:
@@ -92,7 +90,7 @@ def product_gradients(
         multiply_into(da if a.dim() > 1 else da.unsqueeze(0), g, right.mT)
     if db is not None:
         multiply_into(db if b.dim() > 1 else db.unsqueeze(1), left.mT, g)
-    return [t for t in (da, db, dbias) if t is not None]
+    return found
 
 
 def composed_gradients(

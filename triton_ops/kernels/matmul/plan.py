@@ -1,4 +1,4 @@
-"""Plans a matrix product once per set of layouts, and launches it."""
+"""Plans and launches a matrix product."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from triton_ops._runtime.language import JitFunction
 from triton_ops._runtime.launch import allocate, launch
 from triton_ops._runtime.layout import (
     Axis,
-    Ints,
     Layout,
     broadcast_shape,
     merged_axes,
@@ -47,26 +46,17 @@ def multiply_into(
     if out.numel() == 0:
         return
     a, b, device = _with_unit_stride(a), _with_unit_stride(b), out.device
-    plan = _plan(
-        (out.shape, out.stride()),
-        (a.shape, a.stride()),
-        (b.shape, b.stride()),
-        0 if bias is None else bias.stride(0),
-        (a.data_ptr() | b.data_ptr()) % 16 == 0,
-        a.dtype,
-        input_precision(a.dtype, settings),
-        device,
-    )
+    grid, count, geometry, meta = _plan(out, a, b, 0 if bias is None else bias.stride(0), settings)
 
     def run(target: Tensor, preactivation: Tensor | None, activation: JitFunction) -> None:
-        arguments = (a, b, bias, target, preactivation, *plan.geometry)
-        launch(matmul_kernel, plan.grid, device, *arguments, ACTIVATION=activation, **plan.meta)
+        arguments = (a, b, bias, target, preactivation, *geometry)
+        launch(matmul_kernel, grid, device, *arguments, ACTIVATION=activation, **meta)
 
-    if plan.parts == 1:
+    if count == 1:
         run(out, preactivation, activation)
         return
     wide = compute_dtype(a.dtype)
-    parts = allocate((plan.parts, *out.shape), wide, device, (out.numel(), *out.stride()))
+    parts = allocate((count, *out.shape), wide, device, (out.numel(), *out.stride()))
     run(parts, None, identity)
     total = out if activation is identity else allocate(out.shape, wide, device, out.stride())
     map_into((total,), (identity,), (parts,), wide)
@@ -86,13 +76,6 @@ def _with_unit_stride(matrices: Tensor) -> Tensor:
     dense = allocate(matrices.shape, matrices.dtype, matrices.device)
     map_into((dense,), (identity,), (matrices,), compute_dtype(matrices.dtype))
     return dense
-
-
-class _Plan(NamedTuple):
-    grid: tuple[int]
-    parts: int
-    geometry: tuple[Any, ...]
-    meta: dict[str, Any]
 
 
 class _Axes(NamedTuple):
@@ -145,23 +128,16 @@ def _has_vectors(operand: int, axes: list[Axis]) -> bool:
     return all(vector_multiple(step) > 1 for step in steps)
 
 
-def _plan(
-    out_key: tuple[Ints, Ints],
-    a_key: tuple[Ints, Ints],
-    b_key: tuple[Ints, Ints],
-    bias_stride: int,
-    aligned: bool,
-    dtype: torch.dtype,
-    precision: str,
-    device: torch.device,
-) -> _Plan:
-    out, a, b = (Layout(tuple(shape), strides, dtype) for shape, strides in (out_key, a_key, b_key))
+def _plan(result: Tensor, left: Tensor, right: Tensor, bias_stride: int, settings: Any) -> Any:
+    """The grid, the number of parts, the arguments after the tensors, and the constants."""
+    out, a, b, device = *map(Layout.of, (result, left, right)), result.device
+    dtype, aligned = a.dtype, (left.data_ptr() | right.data_ptr()) % 16 == 0
     rows, columns, depth, kept, summed = _axes(out, a, b)
     vectors = aligned and all(
         _has_vectors(operand, [rows, columns, depth, *kept, *summed]) for operand in (_A, _B)
     )
     sizes = (rows.size, columns.size, depth.size)
-    tiling = _TILER.tile(*sizes, dtype, precision, device, vectors=vectors)
+    tiling = _TILER.tile(*sizes, dtype, input_precision(dtype, settings), device, vectors=vectors)
     tiles = tiling.tiles * math.prod(axis.size for axis in kept)
     steps = tiling.steps * math.prod(axis.size for axis in summed)
     parts, share = split_depth(tiles, steps, device)
@@ -172,14 +148,14 @@ def _plan(
     out_strides += (out.numel if parts > 1 else 0,)
     sides = (rows, columns, depth)
     reaches = (a.reach, b.reach, parts * out.numel, bias_stride * columns.size, depth.size, steps)
+    batches = [tuple(axis.size for axis in axes) for axes in (kept, summed)]
     geometry = (
         bias_stride,
         *sizes,
         steps,
         share,
         parts,
-        tuple(axis.size for axis in kept),
-        tuple(axis.size for axis in summed),
+        *batches,
         a_strides,
         b_strides,
         out_strides,
@@ -192,4 +168,4 @@ def _plan(
         "OUT_MULTIPLES": tuple(map(vector_multiple, out_strides)),
         "INDEX": index_dtype(max(reaches)),
     }
-    return _Plan((tiles * parts,), parts, geometry, meta)
+    return (tiles * parts,), parts, geometry, meta

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from collections.abc import Sequence
+from typing import Any
 
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
-from triton_ops._runtime.language import JitFunction, tl
-from triton_ops._runtime.launch import allocate, launch
-from triton_ops._runtime.layout import Ints, Layout, ceil_div, vector_multiple
+from triton_ops._runtime.language import tl
+from triton_ops._runtime.launch import launch
+from triton_ops._runtime.layout import Layout, ceil_div, vector_multiple
 from triton_ops._runtime.tuning import Tunable
-from triton_ops.formulas.pooling import WindowAxis
-from triton_ops.kernels.common.images import image_strides
-from triton_ops.kernels.pooling.geometry import Pool, span, unflattened
+from triton_ops.formulas.pooling import WindowAxis, scaled
+from triton_ops.kernels.engines.pointwise import map_into
+from triton_ops.kernels.pooling.geometry import Pool, span
 from triton_ops.kernels.pooling.kernels import (
     pool_strips_backward_kernel,
     pool_strips_kernel,
@@ -35,26 +33,6 @@ def _tunable(name: str) -> Tunable:
 
 
 _FORWARD, _BACKWARD = _tunable("pool.forward"), _tunable("pool.backward")
-
-
-class _Plan(NamedTuple):
-    """One launch. `result` is the output's or the input gradient's layout."""
-
-    result: Layout
-    # `None` for an average of the whole image, which is the pointwise engine's work.
-    kernel: JitFunction | None
-    # How many tensors the kernel takes.
-    arity: int
-    grid: tuple[int]
-    geometry: tuple[Any, ...]
-    meta: dict[str, Any]
-
-    def allocate(self, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-        return allocate(self.result.shape, dtype or self.result.dtype, device, self.result.strides)
-
-    def run(self, *tensors: Tensor | None) -> None:
-        device = tensors[0].device  # type: ignore[union-attr]
-        launch(self.kernel, self.grid, device, *tensors[: self.arity], *self.geometry, **self.meta)
 
 
 def _in_whole_pixels(along: WindowAxis) -> WindowAxis:
@@ -85,22 +63,21 @@ def _vector(source: Layout, pool: Pool, along_columns: bool) -> int:
     return min(vector_multiple(math.gcd(*sizes, *others)), 16 // source.dtype.itemsize)
 
 
-def plan_pool(
-    given: Layout, device: torch.device, numbers: Ints, maximum: bool, backward: bool, looped: bool
-) -> _Plan:
-    """Plan a pass that reads `given`, x or g. `looped` asks for what only the loops can do."""
-    pool = unflattened(numbers)
+def run_pool(tensors: Sequence[Any], pool: Pool, *, maximum: bool, backward: bool) -> None:
+    """`tensors` are the kernel's: x and the output, or g and dx; then any record; then what only
+    the looped kernels take, which is the indices to write, or x for a gradient to every tie."""
+    source_tensor, result, record, extra = *tensors, *[None] * (4 - len(tensors))
+    given, device, size = Layout.of(source_tensor), result.device, result.shape[-2:]
     rows, columns = _in_whole_pixels(pool.rows), _in_whole_pixels(pool.columns)
-    size = (pool.height, pool.width) if backward else (pool.out_height, pool.out_width)
-    shape = (*given.shape[:-2], *size)
-    result = Layout(shape, image_strides(shape, pool.channels_last), given.dtype)
     whole = _takes_all(rows, pool.height, pool.out_height)
     if whole and _takes_all(columns, pool.width, pool.out_width) and not maximum:
-        return _Plan(result, None, 0, (0,), (), {})
+        factor = 1 / (pool.divisor or pool.height * pool.width)
+        map_into((result,), (scaled,), (source_tensor, factor), compute_dtype(given.dtype))
+        return
 
     batched = (1, *given.shape)[-4:]
     source = Layout(batched, given.strides_in(batched), given.dtype)
-    unrolled = _is_small(rows) and _is_small(columns) and not looped
+    unrolled = _is_small(rows) and _is_small(columns) and extra is None
     # A strip of dx is stored as one block, whose width must be a power of 2.
     vector = _vector(source, pool, unrolled and columns.stride <= 2)
     run = 1 if pool.channels_last else vector
@@ -126,11 +103,12 @@ def plan_pool(
         "LANES": block,
         "num_warps": config["warps"],
     }
-    grid = (ceil_div(lanes, block),)
     geometry = (source.strides, *batched[:2], *pool[2:6], pool.divisor or None)
     if unrolled:
         kernel = pool_strips_backward_kernel if backward else pool_strips_kernel
         constants = [WindowAxis(*map(tl.constexpr, along)) for along in (rows, columns)]
-        return _Plan(result, kernel, 3, grid, (*geometry, *constants, run), meta)
-    kernel = pool_windows_backward_kernel if backward else pool_windows_kernel
-    return _Plan(result, kernel, 4, grid, (*geometry, rows, columns), meta)
+        rest = (*geometry, *constants, run)
+    else:
+        kernel = pool_windows_backward_kernel if backward else pool_windows_kernel
+        rest = (extra, *geometry, rows, columns)
+    launch(kernel, (ceil_div(lanes, block),), device, source_tensor, result, record, *rest, **meta)

@@ -11,6 +11,7 @@ from torch import Tensor
 from triton_ops._runtime.launch import allocate, allocate_as
 from triton_ops._runtime.layout import Layout
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.torch_compat import is_fake
 from triton_ops.formulas import reductions as formulas
 from triton_ops.formulas.statistics import EXTREME, MOMENTS, SUM
 from triton_ops.kernels.engines.rows import (
@@ -52,21 +53,7 @@ def _numbers(
     return max(math.prod([shape[dim] for dim in dims]) - option, 0.0), 0.0
 
 
-def _reduced(
-    name: str,
-    x: Tensor,
-    dims: list[int],
-    keepdim: bool,
-    dtype: torch.dtype,
-    option: float,
-    keep_state: bool,
-) -> list[Tensor]:
-    out = allocate(reduced_shape(x.shape, dims, keepdim), dtype, x.device)
-    statistic = _BACKWARD[name].statistic
-    return [out, *(allocate_state(statistic, x, dims, dtype) if statistic and keep_state else ())]
-
-
-@operator("reduce", _reduced)
+@operator("reduce")
 def reduce(
     name: str,
     x: Tensor,
@@ -77,26 +64,16 @@ def reduce(
     keep_state: bool,
 ) -> list[Tensor]:
     """The value, and then whatever state `reduce_backward` should be given."""
-    out, *state = found = _reduced(name, x, dims, keepdim, dtype, option, keep_state)
-    tensors = RowTensors((x,), state_out=tuple(state), row_outputs=(out,))
-    reduce_rows(_FORWARD[name], dims, tensors, _numbers(name, x.shape, dims, option))
-    return found
+    out = allocate(reduced_shape(x.shape, dims, keepdim), dtype, x.device)
+    statistic = _BACKWARD[name].statistic
+    state = allocate_state(statistic, x, dims, dtype) if statistic and keep_state else ()
+    if not is_fake(out):
+        tensors = RowTensors((x,), row_outputs=(out,), state_out=state)
+        reduce_rows(_FORWARD[name], dims, tensors, _numbers(name, x.shape, dims, option))
+    return [out, *state]
 
 
-def _gradient(
-    name: str,
-    g: Tensor,
-    saved: list[Tensor],
-    dims: list[int],
-    option: float,
-    shape: list[int],
-    strides: list[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    return allocate_as(Layout(tuple(shape), tuple(strides), dtype).dense(), g.device)
-
-
-@operator("reduce_backward", _gradient)
+@operator("reduce_backward")
 def reduce_backward(
     name: str,
     g: Tensor,
@@ -108,20 +85,19 @@ def reduce_backward(
     dtype: torch.dtype,
 ) -> Tensor:
     """`saved` is x and its state, or nothing for a mean. The last three arguments describe x."""
-    dx = _gradient(name, g, saved, dims, option, shape, strides, dtype)
+    dx = allocate_as(Layout(tuple(shape), tuple(strides), dtype).dense(), g.device)
+    if is_fake(dx):
+        return dx
     numbers = _numbers(name, shape, dims, option)
     stages = _UNDEFINED_VARIANCE if name == "var" and not numbers[0] else _BACKWARD[name]
-    tensors = RowTensors(tuple(saved[:1]), (dx,), row_inputs=(g,), state_in=tuple(saved[1:]))
+    tensors = RowTensors(saved[:1], (dx,), row_inputs=(g,), state_in=saved[1:])
     reduce_rows(stages, dims, tensors, numbers)
     return dx
 
 
-def _scanned(x: Tensor, dim: int, reverse: bool, dtype: torch.dtype) -> Tensor:
-    return allocate(x.shape, dtype, x.device)
-
-
-@operator("scan", _scanned)
+@operator("scan")
 def scan(x: Tensor, dim: int, reverse: bool, dtype: torch.dtype) -> Tensor:
-    out = _scanned(x, dim, reverse, dtype)
-    scan_into(out, x, dim, reverse=reverse)
+    out = allocate(x.shape, dtype, x.device)
+    if not is_fake(out):
+        scan_into(out, x, dim, reverse=reverse)
     return out

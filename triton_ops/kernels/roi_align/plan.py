@@ -1,18 +1,21 @@
-"""Plans and runs RoI align in either direction, on the kernels or on PyTorch."""
+"""Plans and launches RoI align in either direction."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
-from triton_ops._runtime.launch import ASSERTING
-from triton_ops._runtime.layout import Ints, Layout, ceil_div, vector_multiple
+from triton_ops._runtime.launch import ASSERTING, allocate, launch
+from triton_ops._runtime.layout import Layout, ceil_div, vector_multiple
 from triton_ops._runtime.tuning import Tunable
-from triton_ops.kernels.common.images import image_strides
+from triton_ops.kernels.roi_align.kernels import (
+    roi_align_backward_kernel,
+    roi_align_kernel,
+    sort_boxes_kernel,
+)
 from triton_ops.kernels.roi_align.plain import Sampling
 
 _FORWARD = Tunable(
@@ -37,58 +40,42 @@ _BACKWARD = Tunable(
 _SORT = Tunable("roi_align.sort", {"boxes": 512, "warps": 8}, small={"boxes": 2, "warps": 1})
 
 
-class _Launch(NamedTuple):
-    grid: tuple[int]
-    geometry: tuple[Any, ...]
-    meta: dict[str, Any]
-
-
-def result_layout(
-    shape: Sequence[int], count: int, sampling: Sampling, backward: bool
-) -> tuple[Ints, Ints]:
-    """The shape and strides of the output, from x's shape; or of dx, from g's."""
-    if backward:
-        shape = (sampling.batch, shape[1], sampling.height, sampling.width)
-    else:
-        shape = (count, shape[1], sampling.out_height, sampling.out_width)
-    return shape, image_strides(shape, backward and sampling.channels_last)
-
-
-def plan_roi_align(
-    source: Layout, boxes: Layout, device: torch.device, sampling: Sampling, backward: bool
-) -> tuple[tuple[Ints, Ints], list[_Launch]]:
-    """The result's shape and strides, and the launches that fill it."""
+def resample_into(
+    result: Tensor, source: Tensor, boxes: Tensor, scale: float, sampling: Sampling, backward: bool
+) -> None:
+    """Write the output from x; or, `backward`, dx from g."""
     batch, height, width, out_height, out_width, ratio, aligned, channels_last = sampling
-    count, channels = boxes.shape[0], source.shape[1]
-    result = result_layout(source.shape, count, sampling, backward)
-    reach = max(source.reach, boxes.reach, math.prod(result[0]), 5 * count, 2 * batch)
+    count, channels, strides, device = len(boxes), source.shape[1], source.stride(), source.device
+    reaches = [Layout.of(each).reach for each in (source, boxes)]
     meta = {
         "ALIGNED": bool(aligned),
         "COMPUTE": TRITON_DTYPES[compute_dtype(source.dtype)],
-        "INDEX": index_dtype(reach),
+        "INDEX": index_dtype(max(*reaches, result.numel(), 5 * count, 2 * batch)),
         "enable_fp_fusion": False,
     }
-    sizes = (height, width, count, out_height, out_width, ratio)
-    geometry = (source.strides, boxes.strides, batch, channels, *sizes)
+    sizes = (height, width, count, out_height, out_width, ratio, scale)
+    rest = (result, strides, boxes.stride(), batch, channels, *sizes)
 
     config = (_BACKWARD if backward else _FORWARD).on(device)
-    tile = {"CHANNELS": config["channels"], "num_warps": config["warps"]}
+    tile = meta | {"CHANNELS": config["channels"], "num_warps": config["warps"]}
     blocks = ceil_div(channels, config["channels"])
     if not backward:
-        across_channels = math.gcd(channels, source.strides[0], *source.strides[2:])
-        vector = vector_multiple(across_channels) if source.strides[1] == 1 else 1
+        vector = (
+            vector_multiple(math.gcd(channels, strides[0], *strides[2:])) if strides[1] == 1 else 1
+        )
         grid = (count * blocks * ceil_div(out_height * out_width, config["bins"]),)
-        tile |= {"VECTOR": vector, "BINS": config["bins"]}
-        return result, [_Launch(grid, geometry, meta | tile | ASSERTING)]
+        tile |= {"VECTOR": vector, "BINS": config["bins"], **ASSERTING}
+        launch(roi_align_kernel, grid, device, source, boxes, *rest, **tile)
+        return
 
-    side, sort = config["side"], _SORT.on(device)
+    # No image lists a box whose batch index is out of range.
+    table = allocate((5, count), torch.int32, device, filled=False)
+    lists, sort = (boxes, table, allocate((batch, 2), torch.int32, device)), _SORT.on(device)
+    meta |= {"BOXES": sort["boxes"], "num_warps": sort["warps"]}
+    launch(sort_boxes_kernel, (batch,), device, *lists, boxes.stride(), batch, *sizes, **meta)
+    side, vector = config["side"], vector_multiple(channels if channels_last else width)
     grid = (batch * blocks * ceil_div(height, side) * ceil_div(width, side),)
-    vector = vector_multiple(channels if channels_last else width)
-    tile |= {"VECTOR": vector, "BOXES": config["boxes"], "SIDE": side}
     # Given no limit, ptxas spills a few registers to come down to a round number.
-    tile["maxnreg"] = 255
-    sorting = {"BOXES": sort["boxes"], "num_warps": sort["warps"]}
-    return result, [
-        _Launch((batch,), (boxes.strides, batch, *sizes), meta | sorting),
-        _Launch(grid, geometry, meta | tile | {"CHANNELS_LAST": bool(channels_last)}),
-    ]
+    tile |= {"VECTOR": vector, "BOXES": config["boxes"], "SIDE": side, "maxnreg": 255}
+    tile["CHANNELS_LAST"] = bool(channels_last)
+    launch(roi_align_backward_kernel, grid, device, source, *lists, *rest, **tile)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from triton_ops._runtime.launch import allocate
 from triton_ops._runtime.library import operator
+from triton_ops._runtime.torch_compat import is_fake
 from triton_ops.formulas import softmax as formulas
 from triton_ops.formulas.statistics import EXPONENTIALS, SUM
 from triton_ops.kernels.engines.rows import RowReduction, RowTensors, reduce_rows
@@ -22,14 +23,11 @@ _BACKWARD = (
 )
 
 
-def _output(inputs: list[Tensor], dims: list[int], log: bool, dtype: torch.dtype) -> Tensor:
-    return allocate(inputs[0].shape, dtype, inputs[0].device)
-
-
-@operator("softmax_pass", _output)
+@operator("softmax_pass")
 def softmax_pass(inputs: list[Tensor], dims: list[int], log: bool, dtype: torch.dtype) -> Tensor:
     """y from [x], or dx from [y, g]."""
-    out = _output(inputs, dims, log, dtype)
-    stages = _FORWARD if len(inputs) == 1 else _BACKWARD
-    reduce_rows(stages[log], dims, RowTensors(tuple(inputs), (out,)))
+    out = allocate(inputs[0].shape, dtype, inputs[0].device)
+    if not is_fake(out):
+        stages = _FORWARD if len(inputs) == 1 else _BACKWARD
+        reduce_rows(stages[log], dims, RowTensors(inputs, (out,)))
     return out

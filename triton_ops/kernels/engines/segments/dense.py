@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,7 +87,7 @@ def dense_gradient(gradients: RowGradients, dim: int = 0) -> Tensor:
         return values.new_zeros(shape)
     all_zeros_first = count < _FEWEST_READ * height or run < _SECTOR_BYTES
     table = values.new_zeros(shape) if all_zeros_first else allocate(shape, values.dtype, device)
-    matrix, grid, meta = _plan(Layout.of(table), dim, device)
+    matrix = Matrix.of(Layout.of(table), dim, dim + 1)
     arguments = (table, matrix.rows, matrix.columns, tl.constexpr(matrix.multiple))
     rows = sum_rows(gradients, _store_sums, arguments)
     if all_zeros_first:
@@ -97,22 +96,13 @@ def dense_gradient(gradients: RowGradients, dim: int = 0) -> Tensor:
     written = torch.zeros(height, dtype=torch.int8, device=device)
     flags = (ceil_div(count, _FLAG_BLOCK),)
     launch(flag_kernel, flags, device, rows, written, count, BLOCK=_FLAG_BLOCK)
-    geometry = (matrix.rows, matrix.columns, height, matrix.width)
-    launch(clear_kernel, grid, device, table, written, *geometry, **meta)
-    return table
-
-
-def _plan(
-    table: Layout, dim: int, device: torch.device
-) -> tuple[Matrix, tuple[int], dict[str, Any]]:
-    config, matrix = _CLEAR.on(device), Matrix.of(table, dim, dim + 1)
+    config = _CLEAR.on(device)
     columns = tile_columns(matrix.width, config["columns"])
-    rows = config["block"] // columns
-    meta = {
-        "MULTIPLE": matrix.multiple,
-        "INDEX": index_dtype(table.numel),
-        "ROWS": rows,
-        "COLUMNS": columns,
-        "num_warps": config["warps"],
-    }
-    return matrix, (ceil_div(matrix.height, rows) * ceil_div(matrix.width, columns),), meta
+    high = config["block"] // columns
+    launch(
+        clear_kernel, (ceil_div(height, high) * ceil_div(matrix.width, columns),), device,
+        table, written, matrix.rows, matrix.columns, height, matrix.width,
+        MULTIPLE=matrix.multiple, INDEX=index_dtype(table.numel()), ROWS=high, COLUMNS=columns,
+        num_warps=config["warps"],
+    )  # fmt: skip
+    return table

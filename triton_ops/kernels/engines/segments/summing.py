@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from triton_ops._runtime.language import JitFunction
 from triton_ops._runtime.launch import ASSERTING, allocate, launch
 from triton_ops._runtime.layout import Layout, ceil_div
 from triton_ops._runtime.tuning import Tunable
-from triton_ops.kernels.common.addressing import Axes, Matrix, axes_of
+from triton_ops.kernels.common.addressing import Matrix, axes_of
 from triton_ops.kernels.common.splitting import tile_columns
 from triton_ops.kernels.engines.segments.gradients import RowGradients
 from triton_ops.kernels.engines.segments.kernels import keys_kernel, segments_kernel
@@ -53,74 +53,31 @@ def sum_rows(
     Returns the entries' rows in order, with −1 for those that were dropped.
     """
     indices, values, height, padding, sources, weights, wraps = gradients
-    device = values.device
-    layouts = tuple([t if t is None else Layout.of(t) for t in (indices, values, sources, weights)])
-    plan = _plan(layouts, gradients.entry_axes, device)
-    keys = allocate((plan.entries,), torch.int32 if height < 2**31 else torch.int64, device)
-    meta = plan.meta | ASSERTING if asserting else plan.meta
+    device, count, config = values.device, indices.numel(), _KEYS.on(values.device)
+    layouts = [t if t is None else Layout.of(t) for t in (indices, sources)]
+    keys = allocate((count,), torch.int32 if height < 2**31 else torch.int64, device)
     launch(
-        keys_kernel, plan.grid, device, indices, plan.index_axes, sources, plan.source_axes, keys,
-        plan.entries, height, padding, WRAPS=wraps, **meta,
+        keys_kernel, (ceil_div(count, config["block"]),), device,
+        indices, axes_of(layouts[0]), sources, axes_of(layouts[1]), keys, count, height, padding,
+        WRAPS=wraps, INDEX=index_dtype(max(count, *(each.reach for each in layouts if each))),
+        BLOCK=config["block"], num_warps=config["warps"], **(ASSERTING if asserting else {}),
     )  # fmt: skip
     rows, places = torch.sort(keys, stable=True)
-
-    keys = rows
-    for grid, geometry, meta, count in plan.levels:
-        piece_keys = allocate((count,), keys.dtype, device)
-        piece_places = allocate((count,), torch.int64, device)
-        pieces = allocate((count, plan.width), compute_dtype(values.dtype), device, filled=False)
-        launch(
-            segments_kernel, grid, device, sink, arguments, keys, places, values, sources, weights,
-            piece_keys, piece_places, pieces, *geometry, **meta,
-        )  # fmt: skip
-        keys, places, values, sources, weights = piece_keys, piece_places, pieces, None, None
+    entries, entry_axes = (rows, places, values, sources, weights), gradients.entry_axes
+    # Each level sums the pieces of the one before, until one lane walks them all.
+    while len(entries[0]) and gradients.width:
+        entries, entry_axes = (*_sum_level(sink, arguments, entries, entry_axes), None, None), 1
     return rows
 
 
-class _Level(NamedTuple):
-    """One launch of `segments_kernel`, and the number of pieces that it leaves."""
-
-    grid: tuple[int]
-    geometry: tuple[Any, ...]
-    meta: dict[str, Any]
-    pieces: int
-
-
-class _Plan(NamedTuple):
-    entries: int
-    width: int
-    grid: tuple[int]
-    index_axes: Axes
-    source_axes: Axes
-    meta: dict[str, Any]
-    levels: list[_Level]
-
-
-def _plan(layouts: tuple[Any, ...], entry_axes: int, device: torch.device) -> _Plan:
-    indices, values, sources, weights = layouts
-    count, width = indices.numel, math.prod(values.shape[entry_axes:])
-    config = _KEYS.on(device)
-    reach = max(count, indices.reach, sources.reach if sources else 0)
-    meta = {"INDEX": index_dtype(reach), "BLOCK": config["block"], "num_warps": config["warps"]}
-    grid = (ceil_div(count, config["block"]),)
-    levels = _levels(count, width, values, sources, weights, entry_axes, device)
-    return _Plan(count, width, grid, axes_of(indices), axes_of(sources), meta, levels)
-
-
-def _levels(
-    count: int,
-    width: int,
-    values: Layout,
-    sources: Layout | None,
-    weights: Layout | None,
-    entry_axes: int,
-    device: torch.device,
-) -> list[_Level]:
-    """Each level sums the pieces of the one before, until one lane walks them all."""
-    if count == 0 or width == 0:
-        return []
-    config = _SUMS.on(device)
-    matrix = Matrix.of(values, 0, entry_axes)
+def _sum_level(
+    sink: JitFunction, arguments: tuple[Any, ...], entries: Sequence[Any], entry_axes: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One launch of `segments_kernel`. Returns the keys, places and values of its pieces."""
+    keys, device = entries[0], entries[0].device
+    values, sources, weights = [t if t is None else Layout.of(t) for t in entries[2:]]
+    config, matrix = _SUMS.on(device), Matrix.of(values, 0, entry_axes)
+    count, width = len(keys), matrix.width
     # Where entries lie side by side, a program that keeps to a few columns finds them in cache.
     side_by_side = matrix.rows[0] == 1 and matrix.columns[0] > 1
     columns = tile_columns(width, 2 if side_by_side else config["columns"])
@@ -130,25 +87,17 @@ def _levels(
     steps = count if count <= 2 * config["steps"] else config["steps"]
     walks = ceil_div(count, steps)
     left = 2 * (walks - 1)
-    pieces = Layout((left, width), (width, 1), compute_dtype(values.dtype))
-    reaches = (each.reach for each in (values, sources, weights) if each)
-    reach = max(count + lanes * steps, pieces.numel + width, *reaches)
-    meta = {
-        "MULTIPLE": matrix.multiple,
-        "INDEX": index_dtype(reach),
-        "LANES": lanes,
-        "COLUMNS": columns,
-        "num_warps": config["warps"],
-    }
-    grid = (ceil_div(walks, lanes) * ceil_div(width, columns),)
-    geometry = (
-        matrix.rows,
-        matrix.columns,
-        axes_of(sources),
-        axes_of(weights),
-        count,
-        steps,
-        width,
+    pieces = (
+        allocate((left,), keys.dtype, device),
+        allocate((left,), torch.int64, device),
+        allocate((left, width), compute_dtype(values.dtype), device, filled=False),
     )
-    rest = _levels(left, width, pieces, None, None, 1, device)
-    return [_Level(grid, geometry, meta, left), *rest]
+    reaches = (each.reach for each in (values, sources, weights) if each)
+    launch(
+        segments_kernel, (ceil_div(walks, lanes) * ceil_div(width, columns),), device,
+        sink, arguments, *entries, *pieces, matrix.rows, matrix.columns, axes_of(sources),
+        axes_of(weights), count, steps, width,
+        MULTIPLE=matrix.multiple, LANES=lanes, COLUMNS=columns, num_warps=config["warps"],
+        INDEX=index_dtype(max(count + lanes * steps, (left + 1) * width, *reaches)),
+    )  # fmt: skip
+    return pieces
