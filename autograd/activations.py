@@ -8,17 +8,35 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_ops._runtime.backend import (
-    PYTORCH,
-    uses_kernels,
-)
+from triton_ops._runtime.backend import transforming_eagerly
 from triton_ops._runtime.checks import check_tensor
 from triton_ops.autograd._common.arguments import NUMBER, into, refuse_bool
-from triton_ops.autograd._common.elementwise import ElementwiseFunction
-from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import first_order
+from triton_ops.autograd._common.elementwise import ElementwiseFunction, Transformable, run_forward
 from triton_ops.formulas import activations as formulas
 from triton_ops.kernels.elementwise.ops import Elementwise
+
+__all__ = [
+    "Elu",
+    "Gelu",
+    "Hardsigmoid",
+    "Hardswish",
+    "Relu",
+    "Relu6",
+    "Sigmoid",
+    "Silu",
+    "Softsign",
+    "Tanh",
+    "elu",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softsign",
+    "tanh",
+]
 
 
 def _from_table(name: str, **options: Any) -> Elementwise:
@@ -96,50 +114,21 @@ _GELUS = {
 }
 
 
-class _ExactGelu(ElementwiseFunction):
-    _operator = _GELUS["none"]
-
-
-class _TanhGelu(ElementwiseFunction):
-    _operator = _GELUS["tanh"]
-
-
-class _CoarseGelu(ElementwiseFunction):
-    _operator = _GELUS["16-bit"]
-
-
-_GELU_FUNCTIONS = {"none": _ExactGelu, "tanh": _TanhGelu, "16-bit": _CoarseGelu}
-
-
-def _gelu_form(input: Tensor, approximate: str) -> str:
-    """Check the arguments, and find their key in `_GELUS`."""
-    narrow = check_tensor("gelu", "input", input).dtype in (torch.float16, torch.bfloat16)
+def _gelu_operator(input: Tensor, approximate: str) -> Elementwise:
+    is_16_bit = check_tensor("gelu", "input", input).dtype in (torch.float16, torch.bfloat16)
     if approximate not in ("none", "tanh"):
         raise RuntimeError(
             f"gelu: approximate argument must be either 'none' or 'tanh', but got {approximate!r}"
         )
-    return "16-bit" if narrow and approximate == "none" else approximate
+    return _GELUS["16-bit" if is_16_bit and approximate == "none" else approximate]
 
 
-class Gelu(KernelFunction):
+class Gelu(ElementwiseFunction):
     """`Gelu.apply(input, approximate="none")`; see `triton_ops.gelu`."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, approximate: str = "none") -> Tensor:
-        ctx.form, ctx.path = _gelu_form(input, approximate), int(uses_kernels(input.device))
-        ctx.save_for_backward(input)
-        return _GELUS[ctx.form].forward((input,), (), ctx.path)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        operator, path, targets = _GELUS[ctx.form], ctx.path, ((g.shape, g.dtype),)
-        (dx,) = first_order(
-            lambda *inputs: operator.backward(inputs, targets, (), path),
-            lambda *inputs: operator.backward(inputs, targets, (), PYTORCH),
-            g,
-            *ctx.saved_tensors,
-        )
-        return dx, *[None] * (len(ctx.needs_input_grad) - 1)
+        return run_forward(ctx, _gelu_operator(input, approximate), (input,))
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -179,7 +168,9 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x·Φ(x); or with `approximate="tanh"`, ½x·(1 + tanh(√(2/π)·(x + 0.044715x³)))."""
-    return _GELU_FUNCTIONS[_gelu_form(input, approximate)]._call(input)
+    if transforming_eagerly():
+        return Transformable.apply(_gelu_operator(input, approximate), input)
+    return Gelu.apply(input, approximate)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:

@@ -14,6 +14,23 @@ from triton_ops.formulas import normal
 from triton_ops.kernels.elementwise.ops import Elementwise
 from triton_ops.kernels.engines.pointwise import Operand
 
+__all__ = [
+    "Abs",
+    "Axpby",
+    "Cos",
+    "Erf",
+    "Maximum",
+    "Minimum",
+    "Reciprocal",
+    "abs",
+    "axpby",
+    "cos",
+    "erf",
+    "maximum",
+    "minimum",
+    "reciprocal",
+]
+
 
 class Abs(ElementwiseFunction):
     """`Abs.apply(input)`; see `triton_ops.abs`."""

@@ -31,6 +31,8 @@ from triton_ops.kernels.batch_norm.ops import coefficients, gradients, normalise
 from triton_ops.kernels.batch_norm.plain import Composed, Norm, plain_forward
 from triton_ops.kernels.batch_norm.plan import is_channels_last, readable, unpacked
 
+__all__ = ["BatchNorm", "BatchNormAct", "batch_norm", "batch_norm_act"]
+
 _PLAIN_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda z: z,
     "relu": torch.relu_,

@@ -14,17 +14,14 @@ from triton_ops._runtime.checks import check_tensor, common_device
 from triton_ops._runtime.dtypes import autocast_dtype, compute_dtype
 from triton_ops._runtime.library import spread
 from triton_ops._runtime.torch_compat import transforming
-from triton_ops.autograd._common.arguments import distinct
+from triton_ops.autograd._common.arguments import checked_for_kernels, distinct
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import gradients_on
-from triton_ops.autograd._common.products import (
-    autocast,
-    check_alike,
-    checked_for_kernels,
-    in_dtype,
-)
+from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.autograd._common.products import autocast, check_alike, in_dtype
 from triton_ops.kernels.cells import ops as gates
 from triton_ops.kernels.cells.ops import as_rows
+
+__all__ = ["LstmCell", "RnnCell", "lstm_cell", "rnn_cell"]
 
 _NONLINEARITIES = {"tanh": torch.tanh, "relu": torch.relu, "relu6": F.relu6}
 
@@ -55,7 +52,8 @@ def _check_cell(operator: str, gate_count: int, *operands: Any) -> None:
             )
 
 
-def _check_cell_state(c: Tensor, h: Tensor) -> None:
+def _check_lstm_cell(c: Tensor, input: Tensor, h: Tensor, *parameters: Any) -> None:
+    _check_cell("lstm_cell", 4, input, h, *parameters)
     check_tensor("lstm_cell", "c", c)
     common_device("lstm_cell", {"h": h.device, "c": c.device})
     if c.shape != h.shape:
@@ -67,11 +65,12 @@ def _check_cell_state(c: Tensor, h: Tensor) -> None:
         check_alike("lstm_cell", {"h": h, "c": c})
 
 
-def _check_nonlinearity(nonlinearity: str) -> None:
+def _check_rnn_cell(nonlinearity: str, *operands: Any) -> None:
     if nonlinearity not in _NONLINEARITIES:
         raise RuntimeError(
             f"rnn_cell: nonlinearity must be 'tanh', 'relu' or 'relu6', but got {nonlinearity!r}"
         )
+    _check_cell("rnn_cell", 1, *operands)
 
 
 def _autocast_cell_state(c: Any) -> Any:
@@ -117,12 +116,12 @@ def _linear_gradients(
     ]
 
 
-def _runs_natively(operator: str, *operands: Any) -> bool:
+def _uses_pytorchs_cell(operator: str, *operands: Any) -> bool:
     """In 16 bits PyTorch's cells round after every operation, where the Functions round once."""
     if choose_path(operator, *operands) == KERNELS:
         return False
-    narrow = compute_dtype(operands[0].dtype) != operands[0].dtype
-    return not narrow or torch.compiler.is_compiling() or transforming()
+    is_16_bit = compute_dtype(operands[0].dtype) != operands[0].dtype
+    return not is_16_bit or torch.compiler.is_compiling() or transforming()
 
 
 class LstmCell(KernelFunction):
@@ -143,8 +142,7 @@ class LstmCell(KernelFunction):
         b_hh: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         cast, cell = autocast(input, h, w_ih, w_hh, b_ih, b_hh), _autocast_cell_state(c)
-        _check_cell("lstm_cell", 4, *cast)
-        _check_cell_state(cell, cast[1])
+        _check_lstm_cell(cell, *cast)
         ctx.kernels, ctx.cell_dtype = checked_for_kernels("lstm_cell", cast[0]), cell.dtype
         products = _products(*cast[:4])
         ctx.set_materialize_grads(False)
@@ -154,9 +152,8 @@ class LstmCell(KernelFunction):
 
     @staticmethod
     def backward(ctx: Any, g_h: Tensor | None, g_c: Tensor | None) -> Sequence[Tensor | None]:
-        count = len(ctx.needs_input_grad)
         if g_h is None and g_c is None:
-            return (None,) * count
+            return padded(ctx)
         products, factors, (b_ih, b_hh, c) = _saved(ctx)
         needed = [*ctx.needs_input_grad, False, False][:7]
         wants_dc, needed = needed[2], needed[:2] + needed[3:]
@@ -167,7 +164,7 @@ class LstmCell(KernelFunction):
         )
         d_products, dbias, dc = spread(found, wanted)
         dx, dh, *others = _linear_gradients(d_products, dbias, factors, needed)
-        return (dx, dh, dc, *others)[:count]
+        return padded(ctx, dx, dh, dc, *others)
 
 
 def lstm_cell(
@@ -188,10 +185,9 @@ def lstm_cell(
         raise RuntimeError(f"lstm_cell: hx must be a pair (h, c), but has {len(hx)} items")
     operands = autocast(input, hx[0], _autocast_once(w_ih), _autocast_once(w_hh), b_ih, b_hh)
     (input, h, *parameters), c = operands, _autocast_cell_state(hx[1])
-    if not _runs_natively("lstm_cell", *operands, c):
+    if not _uses_pytorchs_cell("lstm_cell", *operands, c):
         return LstmCell.apply(*distinct(input, h, c, *parameters))
-    _check_cell("lstm_cell", 4, *operands)
-    _check_cell_state(c, h)
+    _check_lstm_cell(c, *operands)
     w_ih, w_hh, b_ih, b_hh = parameters
     if (b_ih is None) != (b_hh is None):
         # PyTorch's GPU kernel takes both biases or neither.
@@ -221,8 +217,7 @@ class RnnCell(KernelFunction):
         nonlinearity: str = "tanh",
     ) -> Tensor:
         cast = autocast(input, h, w_ih, w_hh, b_ih, b_hh)
-        _check_nonlinearity(nonlinearity)
-        _check_cell("rnn_cell", 1, *cast)
+        _check_rnn_cell(nonlinearity, *cast)
         ctx.kernels, ctx.nonlinearity = checked_for_kernels("rnn_cell", cast[0]), nonlinearity
         products = _products(*cast[:4])
         ctx.save_for_backward(products, input, h, w_ih, w_hh, b_ih, b_hh)
@@ -239,8 +234,7 @@ class RnnCell(KernelFunction):
             ctx.kernels, gates.fused_rnn_gradients, gates.composed_rnn_gradients, *inputs
         )
         d_products, dbias = spread(found, wanted)
-        gradients = _linear_gradients(d_products, dbias, factors, needed)
-        return (*gradients, None)[: len(ctx.needs_input_grad)]
+        return padded(ctx, *_linear_gradients(d_products, dbias, factors, needed))
 
 
 def rnn_cell(
@@ -255,9 +249,8 @@ def rnn_cell(
 ) -> Tensor:
     """nonlinearity(input·w_ihᵀ + b_ih + h·w_hhᵀ + b_hh), with `"tanh"`, `"relu"` or `"relu6"`."""
     operands = autocast(input, h, _autocast_once(w_ih), _autocast_once(w_hh), b_ih, b_hh)
-    if not _runs_natively("rnn_cell", *operands):
+    if not _uses_pytorchs_cell("rnn_cell", *operands):
         return RnnCell.apply(*distinct(*operands), nonlinearity)
-    _check_nonlinearity(nonlinearity)
-    _check_cell("rnn_cell", 1, *operands)
+    _check_rnn_cell(nonlinearity, *operands)
     input, h, w_ih, w_hh, b_ih, b_hh = operands
     return _NONLINEARITIES[nonlinearity](F.linear(input, w_ih, b_ih) + F.linear(h, w_hh, b_hh))

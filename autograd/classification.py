@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_ops._runtime.backend import KERNELS, choose_path
+from triton_ops._runtime.backend import KERNELS, choose_path, transforming_eagerly
 from triton_ops._runtime.dtypes import cast, compute_dtype, widened
 from triton_ops._runtime.library import spread
-from triton_ops._runtime.torch_compat import transforming
 from triton_ops.autograd._common.arguments import distinct
 from triton_ops.autograd._common.class_loss_arguments import (
     Options,
@@ -29,6 +28,8 @@ from triton_ops.kernels.classification.ops import (
     cross_entropy_backward,
     nll_loss_backward,
 )
+
+__all__ = ["CrossEntropy", "NllLoss", "cross_entropy", "nll_loss"]
 
 _weighted = on_torch(weighted)
 
@@ -133,9 +134,9 @@ class _ClassLoss(KernelFunction):
         if wanted[2] and kind != "soft":
             refuse_weight_gradient("nll_loss" if kind == "likelihood" else "cross_entropy")
 
-        def fused(g: Tensor, x: Any, target: Tensor, weight: Any, *kept: Tensor) -> list[Tensor]:
+        def fused(g: Tensor, x: Any, target: Tensor, weight: Any, *rest: Tensor) -> list[Tensor]:
             divisors = int(reduction == "mean")
-            incoming, state = [g, *kept[:divisors]], list(kept[divisors:])
+            incoming, state = [g, *rest[:divisors]], list(rest[divisors:])
             if kind == "likelihood":
                 return [nll_loss_backward(incoming, target, weight, ignored, shape, strides, dtype)]
             return cross_entropy_backward(
@@ -194,7 +195,7 @@ def _call(name: str, x: Tensor, target: Tensor, weight: Any, *rest: Any) -> Tens
     kernels = choose_path(name, x, dtypes=None) == KERNELS
     # Where `_plain` silences 0·∞, autograd would give a soft target 0 in place of ∞.
     learned = isinstance(target, Tensor) and target.requires_grad
-    if not kernels and not (learned and (torch.compiler.is_compiling() or not transforming())):
+    if not kernels and not (learned and not transforming_eagerly()):
         return _plain(x, target, weight, checked_options(name, x, target, weight, *rest))
     if isinstance(weight, Tensor) and weight.requires_grad:
         # Inside a Function grad mode is off, so only here can the check refuse this weight.

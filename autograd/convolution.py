@@ -10,11 +10,11 @@ from torch import Tensor
 
 from triton_ops._runtime.backend import KERNELS, all_strided, choose_path
 from triton_ops._runtime.library import spread
-from triton_ops.autograd._common.arguments import distinct
+from triton_ops.autograd._common.arguments import checked_for_kernels, distinct
 from triton_ops.autograd._common.conv_arguments import Pair, checked_conv_options
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import gradients_on
-from triton_ops.autograd._common.products import autocast, checked_for_kernels, in_dtype
+from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.autograd._common.products import autocast, in_dtype
 from triton_ops.kernels.convolution.ops import (
     composed_gradients,
     conv_gradients,
@@ -22,6 +22,8 @@ from triton_ops.kernels.convolution.ops import (
     flattened,
     plain_convolve,
 )
+
+__all__ = ["Conv2d", "conv2d"]
 
 
 class Conv2d(KernelFunction):
@@ -45,18 +47,16 @@ class Conv2d(KernelFunction):
         options = checked_conv_options(x, w, bias, stride, padding, dilation, groups)
         ctx.kernels, ctx.numbers = checked_for_kernels("conv2d", x), flattened(options)
         ctx.save_for_backward(input, weight)
-        return (
-            convolve(x, w, bias, ctx.numbers)
-            if ctx.kernels
-            else plain_convolve(x, w, bias, options)
-        )
+        if ctx.kernels:
+            return convolve(x, w, bias, ctx.numbers)
+        return plain_convolve(x, w, bias, options)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Sequence[Tensor | None]:
         wanted = [*ctx.needs_input_grad, False][:3]
         inputs: Any = (g, *in_dtype(g.dtype, *ctx.saved_tensors), ctx.numbers, wanted)
         found = gradients_on(ctx.kernels, conv_gradients, composed_gradients, *inputs)
-        return (*spread(found, wanted), None, None, None, None)[: len(ctx.needs_input_grad)]
+        return padded(ctx, *spread(found, wanted))
 
 
 def conv2d(

@@ -9,6 +9,15 @@ from triton_ops.formulas import bernoulli, normal
 from triton_ops.kernels.elementwise.ops import Elementwise
 from triton_ops.kernels.engines.pointwise import Operand
 
+__all__ = [
+    "BernoulliLogProb",
+    "Gaussian",
+    "LaplacianOfGaussian",
+    "bernoulli_log_prob",
+    "gaussian",
+    "laplacian_of_gaussian",
+]
+
 
 class BernoulliLogProb(ElementwiseFunction):
     """`BernoulliLogProb.apply(x, probs)`; see `triton_ops.bernoulli_log_prob`."""

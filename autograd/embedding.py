@@ -9,31 +9,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_ops._runtime.backend import (
-    PYTORCH,
-    choose_path,
-    fall_back,
-    uses_kernels,
-)
+from triton_ops._runtime.backend import PYTORCH, choose_path, fall_back, uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
 from triton_ops._runtime.recording import on_every_call
 from triton_ops._runtime.torch_compat import outside_compiled_graphs
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import first_order
+from triton_ops.autograd._common.gradients import first_order, padded
 from triton_ops.autograd.indexing import check_index_tensor, dense_gradient
 from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.kernels.engines.segments.consumers import consumed
 from triton_ops.kernels.indexing.ops import bag_owners, bag_sums, gather, weight_gradient
-from triton_ops.kernels.indexing.plain import (
-    composed_weight_gradient,
-    over_frequency,
-)
+from triton_ops.kernels.indexing.plain import composed_weight_gradient, over_frequency
 from triton_ops.kernels.indexing.sparse import sparse_rows, sparse_values
+
+__all__ = ["Embedding", "EmbeddingBag", "embedding", "embedding_bag"]
 
 # PyTorch promotes indices of these dtypes to that of the offsets.
 _NARROW = (torch.int16, torch.int8, torch.uint8)
 _weak_reference = on_every_call(weakref.ref)
+_apply_uncompiled = outside_compiled_graphs(lambda function, args: function.apply(*args))
 
 
 class Embedding(KernelFunction):
@@ -53,17 +48,16 @@ class Embedding(KernelFunction):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> Tensor:
-        name = "embedding"
+        name, options = "embedding", (max_norm, norm_type, scale_grad_by_freq, sparse)
         _check_table(name, input, weight, RuntimeError)
-        _remember_table(ctx, name, weight, padding_idx, scale_grad_by_freq, sparse)
-        _renormalize(name, input, weight, max_norm, norm_type)
+        _prepare_table(ctx, name, input, weight, padding_idx, *options)
         ctx.save_for_backward(input)
         return gather(name, weight, input, 0, False, ctx.kernels)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         gradients = RowGradients(ctx.saved_tensors[0], g, ctx.height, ctx.padding)
-        return None, _table_gradient(ctx, gradients), *[None] * (len(ctx.needs_input_grad) - 2)
+        return padded(ctx, None, _table_gradient(ctx, gradients))
 
 
 class EmbeddingBag(KernelFunction):
@@ -88,10 +82,10 @@ class EmbeddingBag(KernelFunction):
         padding_idx: int | None = None,
     ) -> Tensor:
         name, weights = "embedding_bag", per_sample_weights
+        options: Any = (max_norm, norm_type, scale_grad_by_freq, sparse)
         _check_table(name, input, weight, ValueError)
         _check_bags(input, weight, offsets, mode, weights, include_last_offset)
-        _remember_table(ctx, name, weight, padding_idx, scale_grad_by_freq, sparse)
-        _renormalize(name, input, weight, max_norm, norm_type)
+        _prepare_table(ctx, name, input, weight, padding_idx, *options)
         ctx.mean = mode == "mean"
         options = (ctx.padding, ctx.mean, bool(include_last_offset), ctx.kernels)
         out, sizes = bag_sums(weight, input, offsets, weights, *options)
@@ -166,9 +160,11 @@ def _check_bags(
     common_device(name, {"input": input.device, "per_sample_weights": weights.device})
 
 
-def _remember_table(
-    ctx: Any, name: str, weight: Tensor, padding_idx: int | None, by_frequency: bool, sparse: bool
+def _prepare_table(
+    ctx: Any, name: str, input: Tensor, weight: Tensor, padding_idx: int | None, *options: Any
 ) -> None:
+    """Save what the table's gradient needs, and apply `max_norm` to the rows that are read."""
+    max_norm, norm_type, by_frequency, sparse = options
     height = weight.shape[0]
     if padding_idx and not -height <= padding_idx < height:
         raise AssertionError(
@@ -179,11 +175,6 @@ def _remember_table(
     ctx.height, ctx.padding = height, -1 if padding_idx is None else int(padding_idx)
     ctx.by_frequency, ctx.kernels = by_frequency, uses_kernels(weight.device)
     ctx.sparse_table = _weak_reference(weight) if sparse and ctx.needs_input_grad[1] else None
-
-
-def _renormalize(
-    name: str, input: Tensor, weight: Tensor, max_norm: float | None, norm_type: float
-) -> None:
     if max_norm is not None:
         fall_back(f"{name} with max_norm")
         torch.embedding_renorm_(weight.detach(), input.contiguous(), max_norm, norm_type)
@@ -218,16 +209,14 @@ def _sample_weight_gradient(table: Tensor, gradients: RowGradients, kernels: boo
     return first_order(fused, composed, table, *gradients)[0]
 
 
-@outside_compiled_graphs
-def _outside_the_graph(function: Any, *args: Any) -> Tensor:
-    return function.apply(*args)
-
-
-def _untraceable(weight: Tensor, max_norm: float | None, sparse: bool) -> bool:
+def _apply(function: Any, sparse: bool, *args: Any) -> Tensor:
     """`torch.compile` can trace neither a sparse gradient nor a Function that writes its input."""
-    if not torch.compiler.is_compiling():
-        return False
-    return max_norm is not None or (sparse and weight.requires_grad and torch.is_grad_enabled())
+    weight, max_norm = args[1], args[3]
+    if torch.compiler.is_compiling() and (
+        max_norm is not None or (sparse and weight.requires_grad and torch.is_grad_enabled())
+    ):
+        return _apply_uncompiled(function, args)
+    return function.apply(*args)
 
 
 def embedding(
@@ -246,9 +235,7 @@ def embedding(
     args = (input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if choose_path("embedding", weight, input, dtypes=TRITON_DTYPES) == PYTORCH:
         return F.embedding(*args)
-    if _untraceable(weight, max_norm, sparse):
-        return _outside_the_graph(Embedding, *args)
-    return Embedding.apply(*args)
+    return _apply(Embedding, sparse, *args)
 
 
 def embedding_bag(
@@ -283,6 +270,4 @@ def embedding_bag(
     lacking = "with mode='max'" if mode == "max" else ""
     if choose_path("embedding_bag", weight, dtypes=TRITON_DTYPES, lacking=lacking) == PYTORCH:
         return F.embedding_bag(*args)
-    if _untraceable(weight, max_norm, sparse):
-        return _outside_the_graph(EmbeddingBag, *args)
-    return EmbeddingBag.apply(*args)
+    return _apply(EmbeddingBag, sparse, *args)

@@ -8,28 +8,29 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.backend import uses_kernels
-from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
-from triton_ops._runtime.dtypes import FLOATS
+from triton_ops._runtime.checks import check_floats, check_tensor, common_device
 from triton_ops._runtime.layout import Layout
 from triton_ops.autograd._common.arguments import (
     NUMBER,
     check_along,
-    check_int,
     checked_dim,
     distinct,
     scalar_on,
 )
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import first_order
+from triton_ops.autograd._common.gradients import gradients_on, padded
 from triton_ops.kernels.engines.pointwise import Operand
 from triton_ops.kernels.fake_quant.ops import quantise, route, unpacked
 from triton_ops.kernels.fake_quant.plain import plain_quantise, plain_route
+
+__all__ = ["FakeQuantMinMax", "fake_quant_min_max"]
 
 _NAME = "fake_quant_min_max"
 
 
 def check_num_bits(operator: str, num_bits: int) -> None:
-    check_int(operator, "num_bits", num_bits)
+    if not isinstance(num_bits, (int, torch.SymInt)) or isinstance(num_bits, bool):
+        raise TypeError(f"{operator}: num_bits must be an int, but got {type(num_bits).__name__}")
     if not 2 <= num_bits <= 16:
         raise ValueError(f"{operator}: num_bits must be from 2 to 16, but got {num_bits}")
 
@@ -37,10 +38,8 @@ def check_num_bits(operator: str, num_bits: int) -> None:
 def _checked_axis(x: Tensor, low: Tensor, high: Tensor, dim: int) -> int | None:
     """Check the tensors, and find the axis that the limits lie along, if they have one."""
     for name, tensor in (("x", x), ("min", low), ("max", high)):
-        if check_tensor(_NAME, name, tensor).dtype not in FLOATS:
-            check_dtype(_NAME, name, tensor.dtype)
-    if not x.device == low.device == high.device:
-        common_device(_NAME, {"x": x.device, "min": low.device, "max": high.device})
+        check_floats(_NAME, name, tensor)
+    common_device(_NAME, {"x": x.device, "min": low.device, "max": high.device})
     axis = checked_dim(_NAME, dim, x.dim())
     if low.shape != high.shape or low.dim() > min(x.dim(), 1):
         raise RuntimeError(
@@ -81,26 +80,24 @@ class FakeQuantMinMax(KernelFunction):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        to_x, to_min, to_max, *rest = ctx.needs_input_grad
-        axis, strides, to_limits = ctx.axis, ctx.strides, to_min or to_max
+        to_x, to_min, to_max = ctx.needs_input_grad[:3]
+        axis, strides, kernels, to_limits = ctx.axis, ctx.strides, ctx.kernels, to_min or to_max
 
         def fused(g: Tensor, marks: Tensor) -> list[Tensor]:
             return route(g, marks, list(strides), axis, to_x, to_limits)
 
         def composed(g: Tensor, marks: Tensor) -> list[Tensor]:
-            marks = unpacked(marks, Layout(tuple(g.shape), strides, g.dtype), axis, 1 + to_limits)
+            if kernels:
+                layout = Layout(tuple(g.shape), strides, g.dtype)
+                marks = unpacked(marks, layout, axis, 1 + to_limits)
             return plain_route(g, marks, axis, to_x, to_limits)
 
-        (marks,) = ctx.saved_tensors
-        if ctx.kernels:
-            found: Any = first_order(fused, composed, g, marks)
-        else:
-            found = plain_route(g, marks, axis, to_x, to_limits)
+        found: Any = gradients_on(kernels, fused, composed, g, *ctx.saved_tensors)
         dmin = dmax = None
         if to_limits:
             dmin, dmax = (found[-1].squeeze(1) if axis is None else found[-1]).unbind()
         gradients = found[0] if to_x else None, dmin if to_min else None, dmax if to_max else None
-        return *gradients, *[None] * len(rest)
+        return padded(ctx, *gradients)
 
 
 def _as_tensor(name: str, limit: Operand, other: Operand, x: Tensor) -> Tensor:

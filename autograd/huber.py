@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_ops._runtime.backend import (
-    KERNELS,
-    PYTORCH,
-    choose_path,
-    uses_kernels,
-)
-from triton_ops._runtime.checks import check_dtype
+from triton_ops._runtime.backend import KERNELS, PYTORCH, choose_path, uses_kernels
+from triton_ops._runtime.checks import check_dtype, warn
 from triton_ops._runtime.dtypes import short_name
 from triton_ops._runtime.layout import broadcast_shape
 from triton_ops._runtime.traced_float import as_float
-from triton_ops.autograd._common import losses as support
+from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.kernels.distance_losses.ops import (
@@ -31,6 +25,8 @@ from triton_ops.kernels.distance_losses.ops import (
     huber_value,
 )
 
+__all__ = ["HuberLoss", "SmoothL1Loss", "huber_loss", "smooth_l1_loss"]
+
 
 def _checked_dtype(
     x: Tensor, target: Tensor, weight: Any, mask: Any, width: float, smooth: bool, reduction: str
@@ -38,11 +34,8 @@ def _checked_dtype(
     """Check the arguments, and give the result's dtype."""
     name = huber_name(smooth)
     given = {"input": x, "target": target, "weight": weight, "mask": mask}
-    optional = ("weight", "mask")
-    device = support.check_operands(
-        name, {key: t for key, t in given.items() if t is not None or key not in optional}
-    )
-    support.check_reduction(name, reduction)
+    device = losses.check_operands(name, given, optional=("weight", "mask"))
+    losses.check_reduction(name, reduction)
     if smooth and not width >= 0:
         raise RuntimeError(f"{name} does not support negative values for beta, but got {width}")
     if not smooth and not width > 0:
@@ -68,7 +61,7 @@ def _checked_dtype(
     # PyTorch's Huber loss has the dtype of its input, whatever the target's.
     dtype = torch.promote_types(x.dtype, target.dtype) if smooth else x.dtype
     check_dtype(name, "input", dtype)
-    return support.loss_dtype([dtype] if weight is None else [dtype, weight.dtype], device)
+    return losses.loss_dtype([dtype] if weight is None else [dtype, weight.dtype], device)
 
 
 def _forward(ctx: Any, x: Tensor, target: Tensor, weight: Any, mask: Any, *options: Any) -> Tensor:
@@ -79,13 +72,15 @@ def _forward(ctx: Any, x: Tensor, target: Tensor, weight: Any, mask: Any, *optio
     return loss
 
 
-def _backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-    # Smooth L1 has no weight. Its mask is in that place, and never wants a gradient.
-    inputs, places = (*ctx.saved_tensors, *ctx.options, g), (0, 1, 4)
-    return support.wanted_gradients(ctx, places, huber_gradients, huber_gradient_passes, *inputs)
+class _HuberFamily(KernelFunction):
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        # Smooth L1 has no weight. Its mask is in that place, and never wants a gradient.
+        inputs, places = (*ctx.saved_tensors, *ctx.options, g), (0, 1, 4)
+        return losses.loss_gradients(ctx, places, huber_gradients, huber_gradient_passes, *inputs)
 
 
-class HuberLoss(KernelFunction):
+class HuberLoss(_HuberFamily):
     """`HuberLoss.apply(input, target, reduction="mean", delta=1.0, weight=None, mask=None)`."""
 
     @staticmethod
@@ -100,12 +95,8 @@ class HuberLoss(KernelFunction):
     ) -> Tensor:
         return _forward(ctx, input, target, weight, mask, as_float(delta), False, reduction)
 
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, g)
 
-
-class SmoothL1Loss(KernelFunction):
+class SmoothL1Loss(_HuberFamily):
     """`SmoothL1Loss.apply(input, target, reduction="mean", beta=1.0, mask=None)`."""
 
     @staticmethod
@@ -119,24 +110,31 @@ class SmoothL1Loss(KernelFunction):
     ) -> Tensor:
         return _forward(ctx, input, target, None, mask, as_float(beta), True, reduction)
 
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, g)
 
-
-def _warn_of_broadcast(input: object, target: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    if isinstance(input, Tensor) and isinstance(target, Tensor) and input.shape != target.shape:
-        warnings.warn(
+def _loss(
+    x: Tensor, target: Tensor, weight: Any, mask: Any, width: float, smooth: bool, reduction: str
+) -> Tensor:
+    """Either loss, on whichever path suits. `width` is δ, or β if `smooth`."""
+    arguments = (x, target, weight, mask, float(width), smooth, reduction)
+    path = choose_path(huber_name(smooth), x, dtypes=None)
+    tensors = isinstance(x, Tensor) and isinstance(target, Tensor)
+    # PyTorch's own loss is as accurate where it has no 16-bit sum and no mixture of dtypes.
+    native = path != KERNELS and tensors and mask is None and weight is None
+    if native and x.dtype == target.dtype and x.dtype in (torch.float32, torch.float64):
+        _checked_dtype(*arguments)
+        if smooth:
+            return F.smooth_l1_loss(x, target, reduction=reduction, beta=width)
+        return F.huber_loss(x, target, reduction, width)
+    if tensors and not torch.compiler.is_compiling() and x.shape != target.shape:
+        warn(
             f"Using a target size ({target.shape}) that is different to the input size "
-            f"({input.shape}). The two are broadcast, which is seldom what is meant.",
-            stacklevel=3,
+            f"({x.shape}). The two are broadcast, which is seldom what is meant."
         )
-
-
-def _composed(*arguments: Any) -> Tensor:
-    return huber_passes(*arguments, _checked_dtype(*arguments), PYTORCH)[0]  # type: ignore[call-arg]
+    if path == PYTORCH:
+        return huber_passes(*arguments, _checked_dtype(*arguments), PYTORCH)[0]
+    if smooth:
+        return SmoothL1Loss.apply(*distinct(x, target, reduction, width, mask))
+    return HuberLoss.apply(*distinct(x, target, reduction, width, weight, mask))
 
 
 def huber_loss(
@@ -153,20 +151,7 @@ def huber_loss(
     `mask` is a bool tensor that broadcasts to the loss. Where it is false, an element adds nothing,
     even if it is NaN, and the mean does not count it.
     """
-    arguments = (input, target, weight, mask, float(delta), False, reduction)
-    path = choose_path("huber_loss", input, dtypes=None)
-    if (
-        path != KERNELS
-        and mask is None
-        and weight is None
-        and support.pytorch_is_as_good(input, target)
-    ):
-        _checked_dtype(*arguments)
-        return F.huber_loss(input, target, reduction, delta)
-    _warn_of_broadcast(input, target)
-    if path == PYTORCH:
-        return _composed(*arguments)
-    return HuberLoss.apply(*distinct(input, target, reduction, delta, weight, mask))
+    return _loss(input, target, weight, mask, delta, False, reduction)
 
 
 def smooth_l1_loss(
@@ -183,13 +168,5 @@ def smooth_l1_loss(
 
     `mask` is as in `huber_loss`.
     """
-    reduction = support.chosen_reduction(size_average, reduce, reduction)
-    arguments = (input, target, None, mask, float(beta), True, reduction)
-    path = choose_path("smooth_l1_loss", input, dtypes=None)
-    if path != KERNELS and mask is None and support.pytorch_is_as_good(input, target):
-        _checked_dtype(*arguments)
-        return F.smooth_l1_loss(input, target, reduction=reduction, beta=beta)
-    _warn_of_broadcast(input, target)
-    if path == PYTORCH:
-        return _composed(*arguments)
-    return SmoothL1Loss.apply(*distinct(input, target, reduction, beta, mask))
+    reduction = losses.chosen_reduction(size_average, reduce, reduction)
+    return _loss(input, target, None, mask, beta, True, reduction)

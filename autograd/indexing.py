@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import (
-    PYTORCH,
-    choose_path,
-    uses_kernels,
-)
+from triton_ops._runtime.backend import PYTORCH, choose_path, uses_kernels
 from triton_ops._runtime.checks import check_tensor, common_device
 from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
-from triton_ops.autograd._common.arguments import into
+from triton_ops.autograd._common.arguments import checked_dim, into
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import first_order
 from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.kernels.indexing.ops import dense, gather
-from triton_ops.kernels.indexing.plain import (
-    composed_dense,
-)
+from triton_ops.kernels.indexing.plain import composed_dense
+
+__all__ = ["IndexSelect", "Take", "index_select", "take"]
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -42,12 +37,11 @@ def check_index_tensor(
 
 def dense_gradient(gradients: RowGradients, dim: int, kernels: bool) -> Any:
     """The table's gradient, which can be differentiated again."""
-    (found,) = first_order(
+    return first_order(
         lambda *fields: [dense(*RowGradients(*fields), dim, kernels)],
         lambda *fields: [composed_dense(RowGradients(*fields), dim)],
         *gradients,
-    )
-    return found
+    )[0]
 
 
 def _check_lookup(name: str, input: Tensor, index: Tensor, dtypes: Collection[torch.dtype]) -> bool:
@@ -79,9 +73,7 @@ class IndexSelect(KernelFunction):
     @staticmethod
     def forward(ctx: Any, input: Tensor, dim: int, index: Tensor) -> Tensor:
         ctx.kernels = _check_lookup("index_select", input, index, INDEX_DTYPES)
-        dim, rank = operator.index(dim), max(input.dim(), 1)
-        if not -rank <= dim < rank:
-            raise IndexError(f"index_select: dim must be in [{-rank}, {rank - 1}], but got {dim}")
+        ctx.dim, ctx.shape = checked_dim("index_select", dim, input.dim()), input.shape
         if index.dim() > 1:
             raise IndexError(
                 f"index_select: index must be a vector, but got shape {tuple(index.shape)}"
@@ -90,7 +82,6 @@ class IndexSelect(KernelFunction):
             raise RuntimeError(
                 f"index_select: an index into a scalar can have only 1 value, but got {len(index)}"
             )
-        ctx.dim, ctx.shape = dim % rank, input.shape
         ctx.save_for_backward(index)
         if input.dim() == 0:
             return gather("index_select", input, index.reshape(()), None, False, ctx.kernels)

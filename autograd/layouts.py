@@ -11,12 +11,23 @@ from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor
 from triton_ops._runtime.dtypes import FLOATS, INTEGERS
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import gradients_on
+from triton_ops.autograd._common.gradients import input_gradient, padded
 from triton_ops.kernels.common.images import integer, is_channels_last
 from triton_ops.kernels.layouts.kernels import BLOCK
 from triton_ops.kernels.layouts.ops import from_blocks, to_blocks
 from triton_ops.kernels.layouts.plain import plain_from_blocks, plain_to_blocks
 from triton_ops.kernels.layouts.plan import blocked_shape
+
+__all__ = [
+    "FromFractalNz",
+    "FromNc1hwc0",
+    "ToFractalNz",
+    "ToNc1hwc0",
+    "from_fractal_nz",
+    "from_nc1hwc0",
+    "to_fractal_nz",
+    "to_nc1hwc0",
+]
 
 
 def _checked_shape(name: str, x: Tensor, form: str, rank: int) -> Sequence[int]:
@@ -27,83 +38,60 @@ def _checked_shape(name: str, x: Tensor, form: str, rank: int) -> Sequence[int]:
     return x.shape
 
 
-def _check_fit(name: str, argument: str, x: Tensor, shape: list[int], fractal: bool) -> None:
-    if any(size < 0 for size in shape) or blocked_shape(shape, fractal) != tuple(x.shape):
-        raise RuntimeError(
-            f"{name}: {argument} asks for a result of shape {tuple(shape)}, which takes "
-            f"{blocked_shape(shape, fractal)} in blocks of {BLOCK}, but x is {tuple(x.shape)}"
-        )
-
-
-def _pack(ctx: Any, x: Tensor, fractal: bool) -> Tensor:
-    ctx.kernels = uses_kernels(x.device)
-    ctx.unblocked = (list(x.shape), fractal, not fractal and is_channels_last(x))
+def _to_blocks(ctx: Any, x: Tensor, fractal: bool) -> Tensor:
+    ctx.kernels, ctx.was_blocked = uses_kernels(x.device), False
+    ctx.inverse_options = (list(x.shape), fractal, not fractal and is_channels_last(x))
     return (to_blocks if ctx.kernels else plain_to_blocks)(x, fractal)
 
 
-def _pack_backward(ctx: Any, g: Tensor) -> Tensor | None:
-    unblocked = ctx.unblocked
-    return gradients_on(
-        ctx.kernels,
-        lambda g: [from_blocks(g, *unblocked)],
-        lambda g: [plain_from_blocks(g, *unblocked)],
-        g,
-    )[0]
-
-
-def _unpack(ctx: Any, x: Tensor, shape: list[int], fractal: bool) -> Tensor:
-    ctx.kernels = uses_kernels(x.device)
+def _from_blocks(ctx: Any, label: str, x: Tensor, shape: list[int], fractal: bool) -> Tensor:
+    """`label` names the operator and the argument that gave the shape."""
+    if any(size < 0 for size in shape) or blocked_shape(shape, fractal) != tuple(x.shape):
+        raise RuntimeError(
+            f"{label} asks for a result of shape {tuple(shape)}, which takes "
+            f"{blocked_shape(shape, fractal)} in blocks of {BLOCK}, but x is {tuple(x.shape)}"
+        )
+    ctx.kernels, ctx.was_blocked, ctx.inverse_options = uses_kernels(x.device), True, (fractal,)
     return (from_blocks if ctx.kernels else plain_from_blocks)(x, shape, fractal, False)
 
 
-def _unpack_backward(ctx: Any, g: Tensor, fractal: bool) -> Tensor | None:
-    return gradients_on(
-        ctx.kernels, lambda g: [to_blocks(g, fractal)], lambda g: [plain_to_blocks(g, fractal)], g
-    )[0]
+class _Conversion(KernelFunction):
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        fused: Any = to_blocks if ctx.was_blocked else from_blocks
+        plain: Any = plain_to_blocks if ctx.was_blocked else plain_from_blocks
+        return padded(ctx, input_gradient(ctx.kernels, fused, plain, g, *ctx.inverse_options))
 
 
-class ToNc1hwc0(KernelFunction):
+class ToNc1hwc0(_Conversion):
     """`ToNc1hwc0.apply(x)`; see `triton_ops.to_nc1hwc0`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         _checked_shape("to_nc1hwc0", x, "(N, C, H, W)", 4)
-        return _pack(ctx, x, False)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Tensor | None:
-        return _pack_backward(ctx, g)
+        return _to_blocks(ctx, x, False)
 
 
-class FromNc1hwc0(KernelFunction):
+class FromNc1hwc0(_Conversion):
     """`FromNc1hwc0.apply(x, channels)`; see `triton_ops.from_nc1hwc0`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, channels: int) -> Tensor:
         batch, _, height, width, _ = _checked_shape("from_nc1hwc0", x, "(N, C1, H, W, 16)", 5)
         shape = [batch, integer("from_nc1hwc0", "channels", channels), height, width]
-        _check_fit("from_nc1hwc0", "channels", x, shape, False)
-        return _unpack(ctx, x, shape, False)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, None]:
-        return _unpack_backward(ctx, g, False), None
+        return _from_blocks(ctx, "from_nc1hwc0: channels", x, shape, False)
 
 
-class ToFractalNz(KernelFunction):
+class ToFractalNz(_Conversion):
     """`ToFractalNz.apply(x)`; see `triton_ops.to_fractal_nz`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         _checked_shape("to_fractal_nz", x, "(..., m, n)", 2)
-        return _pack(ctx, x, True)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Tensor | None:
-        return _pack_backward(ctx, g)
+        return _to_blocks(ctx, x, True)
 
 
-class FromFractalNz(KernelFunction):
+class FromFractalNz(_Conversion):
     """`FromFractalNz.apply(x, size)`; see `triton_ops.from_fractal_nz`."""
 
     @staticmethod
@@ -112,12 +100,7 @@ class FromFractalNz(KernelFunction):
         if not isinstance(size, (tuple, list)) or len(size) != 2:
             raise TypeError(f"from_fractal_nz: size must be a pair (m, n), but got {size!r}")
         shape = [*batch, *[integer("from_fractal_nz", "size", each) for each in size]]
-        _check_fit("from_fractal_nz", "size", x, shape, True)
-        return _unpack(ctx, x, shape, True)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, None]:
-        return _unpack_backward(ctx, g, True), None
+        return _from_blocks(ctx, "from_fractal_nz: size", x, shape, True)
 
 
 def to_nc1hwc0(x: Tensor) -> Tensor:

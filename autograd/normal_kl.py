@@ -7,12 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import (
-    PYTORCH,
-    choose_path,
-    uses_kernels,
-)
-from triton_ops.autograd._common import losses as support
+from triton_ops._runtime.backend import PYTORCH, choose_path, uses_kernels
+from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.kernels.distance_losses.ops import (
@@ -22,12 +18,14 @@ from triton_ops.kernels.distance_losses.ops import (
     normal_kl_value,
 )
 
+__all__ = ["NormalKl", "normal_kl"]
+
 
 def _checked_dtype(mean: Tensor, scale: Tensor) -> torch.dtype:
-    device = support.check_operands("normal_kl", {"mean": mean, "scale": scale})
+    device = losses.check_operands("normal_kl", {"mean": mean, "scale": scale})
     # As in PyTorch's arithmetic, a 0-d tensor does not widen a float that has axes.
     with_axes = [t.dtype for t in (mean, scale) if t.dim() and t.is_floating_point()]
-    return support.loss_dtype(with_axes or [mean.dtype, scale.dtype], device)
+    return losses.loss_dtype(with_axes or [mean.dtype, scale.dtype], device)
 
 
 class NormalKl(KernelFunction):
@@ -43,7 +41,7 @@ class NormalKl(KernelFunction):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         inputs = (*ctx.saved_tensors, g)
-        return support.wanted_gradients(
+        return losses.loss_gradients(
             ctx, (0, 1), normal_kl_gradients, normal_kl_gradient_passes, *inputs
         )
 

@@ -8,15 +8,11 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_ops._runtime.backend import (
-    KERNELS,
-    choose_path,
-    uses_kernels,
-)
-from triton_ops._runtime.checks import check_dtype, check_tensor
+from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.dtypes import compute_dtype
+from triton_ops.autograd._common.arguments import checked_for_kernels
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.autograd._common.gradients import input_gradient, padded
 from triton_ops.kernels.pooling import ops, plain
 from triton_ops.kernels.pooling.geometry import (
     Pool,
@@ -28,14 +24,17 @@ from triton_ops.kernels.pooling.geometry import (
     unflattened,
 )
 
+__all__ = [
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
+    "MaxPool2d",
+    "adaptive_avg_pool2d",
+    "avg_pool2d",
+    "max_pool2d",
+]
+
 Sizes = int | Sequence[int]
 Ties = Literal["first", "all"]
-
-
-def _checked_backend(name: str, input: Tensor) -> bool:
-    """Check the input's type, and say whether it goes to the kernels."""
-    check_dtype(name, "input", check_tensor(name, "input", input).dtype)
-    return uses_kernels(input.device)
 
 
 class MaxPool2d(KernelFunction):
@@ -56,12 +55,12 @@ class MaxPool2d(KernelFunction):
     ) -> Any:
         if ties not in ("first", "all"):
             raise ValueError(f"max_pool2d: ties must be 'first' or 'all', but got {ties!r}")
-        ctx.kernels = kernels = _checked_backend("max_pool2d", input)
+        ctx.kernels = checked_for_kernels("max_pool2d", input)
         pool = sliding_pool("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
-        ctx.pool = numbers = flattened(pool)
+        ctx.pool = flattened(pool)
         record, locate = ties == "first" and ctx.needs_input_grad[0], bool(return_indices)
-        if kernels:
-            found = ops.maxima(input, numbers, record, locate)
+        if ctx.kernels:
+            found = ops.maxima(input, ctx.pool, record, locate)
         else:
             found = plain.maxima(input, pool, record, locate)
         if record:
@@ -79,38 +78,30 @@ class MaxPool2d(KernelFunction):
     def backward(ctx: Any, g: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         if g is None:
             return padded(ctx, None)
-        numbers = ctx.pool
-
-        def fused(g: Tensor, record: Tensor, x: Tensor | None) -> list[Tensor]:
-            return [ops.maxima_backward(g, record, x, numbers)]
-
-        def composed(g: Tensor, record: Tensor, x: Tensor | None) -> list[Tensor]:
-            return [plain.maxima_backward(g, record, x, unflattened(numbers))]
-
-        inputs = (g, *ctx.saved_tensors)
-        (dx,) = gradients_on(ctx.kernels, fused, composed, *inputs)
+        inputs = (g, *ctx.saved_tensors, ctx.pool)
+        dx = input_gradient(ctx.kernels, ops.maxima_backward, _plain_max_gradient, *inputs)
         return padded(ctx, dx)
 
 
+def _plain_max_gradient(g: Tensor, record: Tensor, x: Tensor | None, numbers: list[int]) -> Tensor:
+    return plain.maxima_backward(g, record, x, unflattened(numbers))
+
+
 def _means(ctx: Any, input: Tensor, pool: Pool) -> Tensor:
-    ctx.pool = numbers = flattened(pool)
-    return ops.means(input, numbers, False) if ctx.kernels else plain.means(input, pool)
+    ctx.pool = flattened(pool)
+    return ops.means(input, ctx.pool, False) if ctx.kernels else plain.means(input, pool)
 
 
-def _means_backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-    numbers = ctx.pool
+class _AveragePool(KernelFunction):
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        def composed(g: Tensor, numbers: list[int], _: bool) -> Tensor:
+            return plain.means_backward(g, unflattened(numbers))
 
-    def fused(g: Tensor) -> list[Tensor]:
-        return [ops.means(g, numbers, True)]
-
-    def composed(g: Tensor) -> list[Tensor]:
-        return [plain.means_backward(g, unflattened(numbers))]
-
-    (dx,) = gradients_on(ctx.kernels, fused, composed, g)
-    return padded(ctx, dx)
+        return padded(ctx, input_gradient(ctx.kernels, ops.means, composed, g, ctx.pool, True))
 
 
-class AvgPool2d(KernelFunction):
+class AvgPool2d(_AveragePool):
     """`AvgPool2d.apply(input, kernel_size, stride=None, padding=0, ceil_mode=False,
     count_include_pad=True, divisor_override=None)`; see `triton_ops.avg_pool2d`."""
 
@@ -125,30 +116,22 @@ class AvgPool2d(KernelFunction):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        ctx.kernels = _checked_backend("avg_pool2d", input)
+        ctx.kernels = checked_for_kernels("avg_pool2d", input)
         options = (ceil_mode, count_include_pad, divisor_override)
         pool = sliding_pool("avg_pool2d", input, kernel_size, stride, padding, 1, *options)
         return _means(ctx, input, pool)
 
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        return _means_backward(ctx, g)
 
-
-class AdaptiveAvgPool2d(KernelFunction):
+class AdaptiveAvgPool2d(_AveragePool):
     """`AdaptiveAvgPool2d.apply(input, output_size)`; see `triton_ops.adaptive_avg_pool2d`."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-        ctx.kernels = _checked_backend("adaptive_avg_pool2d", input)
+        ctx.kernels = checked_for_kernels("adaptive_avg_pool2d", input)
         return _means(ctx, input, adaptive_pool("adaptive_avg_pool2d", input, output_size))
 
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        return _means_backward(ctx, g)
 
-
-def _pytorch_has(pool: Pool) -> bool:
+def _pytorch_supports(pool: Pool) -> bool:
     """PyTorch pads evenly, and its backward pass writes astray if a window's taps all miss."""
     return all(
         along.before == along.after <= along.kernel // 2 and along.dilation <= size
@@ -156,7 +139,7 @@ def _pytorch_has(pool: Pool) -> bool:
     )
 
 
-def _summable(input: Tensor, pool: Pool) -> Tensor:
+def _for_accumulation(input: Tensor, pool: Pool) -> Tensor:
     """The input, widened if PyTorch would add the gradients of overlapping windows in 16 bits."""
     overlap = any(
         span(along) > along.stride or along.kernel % along.parts != 0
@@ -183,12 +166,10 @@ def max_pool2d(
     """
     if choose_path("max_pool2d", input) != KERNELS and ties == "first":
         pool = sliding_pool("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
-        if _pytorch_has(pool):
-            window = as_arguments(pool)
-            if not return_indices:
-                return F.max_pool2d(_summable(input, pool), *window, ceil_mode).to(input.dtype)
-            out, indices = F.max_pool2d_with_indices(_summable(input, pool), *window, ceil_mode)
-            return out.to(input.dtype), indices
+        if _pytorch_supports(pool):
+            x = _for_accumulation(input, pool)
+            found: Any = F.max_pool2d(x, *as_arguments(pool), ceil_mode, bool(return_indices))
+            return (found[0].to(input.dtype), found[1]) if return_indices else found.to(input.dtype)
     return MaxPool2d.apply(
         input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, ties
     )
@@ -207,8 +188,8 @@ def avg_pool2d(
     options = (ceil_mode, count_include_pad, divisor_override)
     if choose_path("avg_pool2d", input) != KERNELS:
         pool = sliding_pool("avg_pool2d", input, kernel_size, stride, padding, 1, *options)
-        if _pytorch_has(pool):
-            out = F.avg_pool2d(_summable(input, pool), *as_arguments(pool)[:3], *options)
+        if _pytorch_supports(pool):
+            out = F.avg_pool2d(_for_accumulation(input, pool), *as_arguments(pool)[:3], *options)
             return out.to(input.dtype)
     return AvgPool2d.apply(input, kernel_size, stride, padding, *options)
 
@@ -219,6 +200,6 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
         pool = adaptive_pool("adaptive_avg_pool2d", input, output_size)
         # PyTorch's backward pass refuses an empty output.
         if pool.out_height * pool.out_width > 0:
-            out = F.adaptive_avg_pool2d(_summable(input, pool), (pool.out_height, pool.out_width))
-            return out.to(input.dtype)
+            size = (pool.out_height, pool.out_width)
+            return F.adaptive_avg_pool2d(_for_accumulation(input, pool), size).to(input.dtype)
     return AdaptiveAvgPool2d.apply(input, output_size)

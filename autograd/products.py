@@ -10,17 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triton_ops._runtime.backend import KERNELS, all_strided, choose_path
-from triton_ops._runtime.dtypes import cast, compute_dtype
+from triton_ops._runtime.dtypes import cast, widened
 from triton_ops._runtime.library import spread
-from triton_ops.autograd._common.arguments import distinct, into
+from triton_ops.autograd._common.arguments import broadcasts_to, checked_for_kernels, distinct, into
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import gradients_on
-from triton_ops.autograd._common.products import (
-    autocast,
-    check_alike,
-    checked_for_kernels,
-    in_dtype,
-)
+from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.autograd._common.products import autocast, check_alike, in_dtype
 from triton_ops.autograd.bias_add import bias_add
 from triton_ops.formulas.activations import activation_named
 from triton_ops.formulas.on_torch import on_torch
@@ -31,14 +26,15 @@ from triton_ops.kernels.matmul.ops import (
     product_shape,
 )
 
+__all__ = ["Linear", "Matmul", "linear", "matmul"]
+
 # These have the same slope at their value as at their argument, so the value is all that is saved.
 _SLOPE_FROM_VALUE = ("relu", "relu6")
 
 
-def _gradients(
-    ctx: Any, wanted: list[bool], g: Tensor, *saved: Tensor | None
-) -> list[Tensor | None]:
-    """`saved` are a, b, the bias and the activation's argument."""
+def _gradients(ctx: Any, g: Tensor, *saved: Tensor | None) -> list[Tensor | None]:
+    """The gradients to a, b and the bias, from those three and the activation's argument."""
+    wanted = [*ctx.needs_input_grad, False][:3]
     inputs: Any = (g, *in_dtype(g.dtype, *saved), ctx.activation, wanted)
     return spread(gradients_on(ctx.kernels, product_gradients, composed_gradients, *inputs), wanted)
 
@@ -73,8 +69,7 @@ class Matmul(KernelFunction):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = [*ctx.needs_input_grad, False]
-        return tuple(_gradients(ctx, wanted, g, *ctx.saved_tensors, None, None)[:2])
+        return padded(ctx, *_gradients(ctx, g, *ctx.saved_tensors, None, None))
 
 
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -94,41 +89,17 @@ def _check_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             f"linear: shapes {tuple(input.shape)} and {tuple(weight.shape)} cannot be multiplied: "
             "input must be (*, in_features), and weight (out_features, in_features)"
         )
-    if bias is not None and bias.shape != weight.shape[:-1]:
-        shape = (*input.shape[:-1], *weight.shape[:-1])
-        sizes = zip(bias.shape[::-1], shape[::-1], strict=False)
-        if bias.dim() > len(shape) or any(own != 1 and own != size for own, size in sizes):
-            raise RuntimeError(
-                f"linear: bias has shape {tuple(bias.shape)}, but must broadcast to {shape}"
-            )
+    shape = (*input.shape[:-1], *weight.shape[:-1])
+    if bias is not None and not broadcasts_to(bias.shape, shape):
+        raise RuntimeError(
+            f"linear: bias has shape {tuple(bias.shape)}, but must broadcast to {shape}"
+        )
 
 
 def _is_per_feature(bias: Any, weight: Any) -> bool:
     """Whether the epilogue can add the bias: one number for each output feature, or for all."""
     both = isinstance(bias, Tensor) and isinstance(weight, Tensor)
     return not both or bias.dim() < weight.dim() or bias.shape == (1,)
-
-
-def _linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, tracked: bool
-) -> tuple[Tensor, Tensor | None, bool]:
-    """The value, what the activation's gradient reads if `tracked`, and whether kernels ran."""
-    formula = activation_named("linear", activation).value
-    input, weight, bias = autocast(input, weight, bias)
-    _check_linear(input, weight, bias)
-    if bias is not None and not _is_per_feature(bias, weight):
-        raise NotImplementedError(
-            f"Linear.apply: bias must have one number for each output feature, but has shape "
-            f"{tuple(bias.shape)}; triton_ops.linear takes any that broadcasts"
-        )
-    if not checked_for_kernels("linear", input):
-        z = input @ weight.t() if bias is None else input @ weight.t() + bias
-        if activation is not None:
-            z = cast(on_torch(formula)(z.to(compute_dtype(z.dtype))), z.dtype)
-        return z, None, False
-    both = tracked and activation is not None and activation not in _SLOPE_FROM_VALUE
-    results = product(input, weight.t(), bias, activation, both)
-    return results[0], None if activation is None else results[-1], True
 
 
 class Linear(KernelFunction):
@@ -142,18 +113,32 @@ class Linear(KernelFunction):
         bias: Tensor | None = None,
         activation: str | None = None,
     ) -> Tensor:
-        tracked = any(ctx.needs_input_grad)
-        out, preactivation, ctx.kernels = _linear(input, weight, bias, activation, tracked)
-        ctx.activation = activation
+        formula = activation_named("linear", activation).value
+        x, w, b = autocast(input, weight, bias)
+        _check_linear(x, w, b)
+        if not _is_per_feature(b, w):
+            raise NotImplementedError(
+                f"Linear.apply: bias must have one number for each output feature, but has shape "
+                f"{tuple(b.shape)}; triton_ops.linear takes any that broadcasts"
+            )
+        ctx.kernels, ctx.activation = checked_for_kernels("linear", x), activation
+        preactivation = None
+        if ctx.kernels:
+            both = any(ctx.needs_input_grad) and activation not in (None, *_SLOPE_FROM_VALUE)
+            results = product(x, w.t(), b, activation, both)
+            out, preactivation = results[0], None if activation is None else results[-1]
+        else:
+            out = x @ w.t() if b is None else x @ w.t() + b
+            if activation is not None:
+                out = cast(on_torch(formula)(widened(out)), out.dtype)
         ctx.save_for_backward(input, weight, bias, preactivation)
         return out
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Sequence[Tensor | None]:
         input, weight, bias, preactivation = ctx.saved_tensors
-        wanted = [*ctx.needs_input_grad, False][:3]
-        dx, dw, dbias = _gradients(ctx, wanted, g, input, weight.t(), bias, preactivation)
-        return (dx, None if dw is None else dw.t(), dbias, None)[: len(ctx.needs_input_grad)]
+        dx, dw, dbias = _gradients(ctx, g, input, weight.t(), bias, preactivation)
+        return padded(ctx, dx, None if dw is None else dw.t(), dbias)
 
 
 def linear(

@@ -9,24 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import KERNELS, choose_path
-from triton_ops._runtime.checks import check_tensor, warn
+from triton_ops._runtime.backend import KERNELS, choose_path, transforming_eagerly
+from triton_ops._runtime.checks import check_dtype, check_tensor, warn
 from triton_ops._runtime.dtypes import cast, readable_as, widened
-from triton_ops._runtime.torch_compat import transforming
 from triton_ops._runtime.traced_float import as_float
-from triton_ops.autograd._common.arguments import (
-    check_inexact,
-    checked_axes,
-    checked_dim,
-    chosen_dtype,
-    into,
-)
+from triton_ops.autograd._common.arguments import checked_axes, checked_dim, chosen_dtype, into
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.autograd._common.gradients import gradients_on, input_gradient, padded
 from triton_ops.kernels.engines.rows import reduced_shape
 from triton_ops.kernels.reductions.ops import reduce, reduce_backward, scan
 
+__all__ = ["Amax", "Amin", "Cumsum", "Mean", "Var", "amax", "amin", "cumsum", "mean", "var"]
+
 Dims = int | Sequence[int] | None
+
+
+def _check_inexact(name: str, dtype: torch.dtype) -> None:
+    if not dtype.is_complex:
+        check_dtype(name, "input", dtype)
 
 
 def _length(shape: Sequence[int], dims: Sequence[int]) -> int:
@@ -75,29 +75,23 @@ class _Reduction(KernelFunction):
         return padded(ctx, *gradients_on(ctx.kernels, fused, composed, g, *ctx.saved_tensors))
 
 
-def _forward(
-    ctx: Any,
-    name: str,
-    x: Tensor,
-    dims: list[int],
-    keepdim: bool,
-    dtype: torch.dtype,
-    option: float,
-) -> Tensor:
+def _forward(ctx: Any, *arguments: Any) -> Tensor:
+    """Takes the arguments of `_plain`."""
+    name, x, dims, keepdim, dtype, option = arguments
     ctx.kernels = choose_path(name, x, dtype=dtype) == KERNELS
     ctx.call = (name, dims, option, list(x.shape), list(x.stride()), x.dtype)
     if ctx.kernels:
         source, tracked = readable_as(x, dtype), ctx.needs_input_grad[0]
         out, *state = reduce(name, source, dims, keepdim, dtype, option, tracked)
     else:
-        out, state = _plain(name, x, dims, keepdim, dtype, option), []
+        out, state = _plain(*arguments), []
     ctx.save_for_backward(*([] if name == "mean" else [x, *state]))
     return out
 
 
 def _mean_dtype(x: Any, dtype: Any) -> torch.dtype:
     dtype = chosen_dtype("mean", check_tensor("mean", "input", x), dtype)
-    check_inexact("mean", dtype)
+    _check_inexact("mean", dtype)
     return dtype
 
 
@@ -134,7 +128,7 @@ def mean(
 def _var_arguments(
     x: Any, dim: Any, unbiased: bool | None, keepdim: bool, correction: Any
 ) -> tuple[Any, ...]:
-    check_inexact("var", check_tensor("var", "input", x).dtype)
+    _check_inexact("var", check_tensor("var", "input", x).dtype)
     if isinstance(dim, bool) and unbiased is None:
         dim, unbiased = None, dim
     if correction is None:
@@ -160,13 +154,12 @@ class Var(_Reduction):
     ) -> Tensor:
         arguments = _var_arguments(x, dim, unbiased, keepdim, correction)
         out = _forward(ctx, *arguments)
-        if ctx.kernels and not torch.compiler.is_compiling():
-            length, correction = _length(x.shape, arguments[2]), arguments[-1]
-            if length <= correction:
-                warn(
-                    f"var: degrees of freedom is <= 0; correction ({correction:g}) should be less "
-                    f"than the number of elements reduced ({length})"
-                )
+        length, correction = _length(x.shape, arguments[2]), arguments[-1]
+        if ctx.kernels and not torch.compiler.is_compiling() and length <= correction:
+            warn(
+                f"var: degrees of freedom is <= 0; correction ({correction:g}) should be less "
+                f"than the number of elements reduced ({length})"
+            )
         return out
 
 
@@ -180,7 +173,7 @@ def var(
     out: Tensor | None = None,
 ) -> Tensor:
     """Σ(x − mean)² / (n − correction) over `dim`, as `torch.var`. The correction defaults to 1."""
-    check_inexact("var", check_tensor("var", "input", input).dtype)
+    _check_inexact("var", check_tensor("var", "input", input).dtype)
     if choose_path("var", input) == KERNELS:
         return into("var", out, Var.apply(input, dim, unbiased, keepdim, correction))
     return into("var", out, _plain(*_var_arguments(input, dim, unbiased, keepdim, correction)))
@@ -222,7 +215,7 @@ class Amin(_Reduction):
 
 def _extreme(name: str, x: Tensor, dim: Dims, keepdim: bool, ties: str) -> Tensor:
     # PyTorch's own gradient counts ties in 16 bits, so the plain path takes ours too.
-    if torch.compiler.is_compiling() or not transforming():
+    if not transforming_eagerly():
         return (Amax if name == "amax" else Amin).apply(x, dim, keepdim, ties)
     arguments = _extreme_arguments(name, x, dim, keepdim, ties)
     choose_path(name, x)
@@ -277,25 +270,18 @@ class Cumsum(KernelFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
         dim, dtype = _cumsum_arguments(x, dim, dtype)
-        ctx.dim, ctx.dtype, ctx.kernels = (
-            dim,
-            x.dtype,
-            choose_path("cumsum", x, dtype=dtype) == KERNELS,
-        )
+        ctx.dim, ctx.dtype = dim, x.dtype
+        ctx.kernels = choose_path("cumsum", x, dtype=dtype) == KERNELS
         if ctx.kernels:
             return scan(readable_as(x, dtype), dim, False, dtype)
         return _plain_cumsum(x, dim, dtype)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        dim, dtype = ctx.dim, ctx.dtype
+        def composed(g: Tensor, dim: int, _: bool, dtype: torch.dtype) -> Tensor:
+            return widened(g).flip(dim).cumsum(dim).flip(dim).to(dtype)
 
-        def composed(g: Tensor) -> list[Tensor]:
-            return [widened(g).flip(dim).cumsum(dim).flip(dim).to(dtype)]
-
-        return padded(
-            ctx, *gradients_on(ctx.kernels, lambda g: [scan(g, dim, True, dtype)], composed, g)
-        )
+        return padded(ctx, input_gradient(ctx.kernels, scan, composed, g, ctx.dim, True, ctx.dtype))
 
 
 def cumsum(

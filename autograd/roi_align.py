@@ -10,19 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triton_ops._runtime.backend import uses_kernels
-from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
+from triton_ops._runtime.checks import check_floats, common_device
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd._common.function import KernelFunction
-from triton_ops.autograd._common.gradients import first_order
+from triton_ops.autograd._common.gradients import first_order, padded
 from triton_ops.kernels.common.images import integer, is_channels_last, pair
 from triton_ops.kernels.roi_align.ops import resample
+
+__all__ = ["RoiAlign", "roi_align"]
 
 Boxes = Tensor | Sequence[Tensor]
 
 
 def _checked_boxes(name: str, boxes: Any, columns: int, input: Tensor) -> Tensor:
-    check_dtype("roi_align", name, check_tensor("roi_align", name, boxes).dtype)
+    check_floats("roi_align", name, boxes)
     if boxes.dim() != 2 or boxes.shape[1] != columns:
         # torchvision asserts this.
         raise AssertionError(
@@ -58,7 +60,7 @@ class RoiAlign(KernelFunction):
         sampling_ratio: int = -1,
         aligned: bool = False,
     ) -> Tensor:
-        check_dtype("roi_align", "input", check_tensor("roi_align", "input", input).dtype)
+        check_floats("roi_align", "input", input)
         if input.dim() != 4 or 0 in input.shape[2:]:
             raise RuntimeError(
                 "roi_align: input must be (N, C, H, W) with H and W above 0, "
@@ -77,7 +79,7 @@ class RoiAlign(KernelFunction):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.needs_input_grad[0]:
-            return (None,) * len(ctx.needs_input_grad)
+            return padded(ctx)
         options = (ctx.scale, ctx.sampling, True, ctx.kernels)
         (dx,) = first_order(
             lambda g, boxes: [resample(g, boxes, *options)],
@@ -85,7 +87,7 @@ class RoiAlign(KernelFunction):
             g,
             *ctx.saved_tensors,
         )
-        return dx, *[None] * (len(ctx.needs_input_grad) - 1)
+        return padded(ctx, dx)
 
 
 class _Resample(torch.autograd.Function):
@@ -102,7 +104,7 @@ class _Resample(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         scale, sampling, backward, kernels = ctx.options
         found = _Resample.apply(g, *ctx.saved_tensors, scale, sampling, not backward, kernels)
-        return found, None, None, None, None, None
+        return padded(ctx, found)
 
 
 def roi_align(

@@ -8,14 +8,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_ops._runtime.backend import (
-    KERNELS,
-    choose_path,
-    uses_kernels,
-)
+from triton_ops._runtime.backend import KERNELS, choose_path, uses_kernels
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.traced_float import as_float
-from triton_ops.autograd._common import losses as support
+from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.formulas import triplet
@@ -25,24 +21,18 @@ from triton_ops.kernels.distance_losses.ops import (
     triplet_value,
 )
 
+__all__ = ["TripletMarginLoss", "triplet_margin_loss"]
+
 _NAME = "triplet_margin_loss"
 
 
-def _checked_options(
-    anchor: Tensor,
-    positive: Tensor,
-    negative: Tensor,
-    margin: float,
-    p: float,
-    eps: float,
-    swap: bool,
-    reduction: str,
-    squared: bool,
-) -> tuple[Any, ...]:
+def _checked_options(three: tuple[Tensor, ...], *options: Any) -> tuple[Any, ...]:
     """Check the arguments, and give those of `triplet_passes` from `margin` to `dtype`."""
+    anchor, positive, negative = three
+    margin, p, eps, swap, reduction, squared = options
     named = {"anchor": anchor, "positive": positive, "negative": negative}
-    device = support.check_operands(_NAME, named)
-    support.check_reduction(_NAME, reduction)
+    device = losses.check_operands(_NAME, named)
+    losses.check_reduction(_NAME, reduction)
     if not margin > 0:
         raise ValueError(f"{_NAME}: margin must be greater than 0, got {margin}")
     if not anchor.dim() == positive.dim() == negative.dim():
@@ -53,7 +43,7 @@ def _checked_options(
     if squared and p != 2:
         raise ValueError(f"{_NAME}: squared=True needs p = 2, but got {p}")
     kind = "squared" if squared else "euclidean" if p == 2 else "taxicab" if p == 1 else "any power"
-    dtype = support.loss_dtype([t.dtype for t in named.values()], device)
+    dtype = losses.loss_dtype([t.dtype for t in named.values()], device)
     numbers = (as_float(margin), as_float(p), 0.0 if squared else as_float(eps))
     return (*numbers, triplet.NORMS.index(kind), bool(swap), reduction, dtype)
 
@@ -89,7 +79,7 @@ class TripletMarginLoss(KernelFunction):
         squared: bool = False,
     ) -> Tensor:
         three = (anchor, positive, negative)
-        options = _checked_options(*three, margin, p, eps, swap, reduction, squared)
+        options = _checked_options(three, margin, p, eps, swap, reduction, squared)
         if feature := _lacks_kernel(*three, p, swap):
             raise NotImplementedError(
                 f"{_NAME} {feature} has no Triton kernel; call triton_ops.{_NAME}"
@@ -102,15 +92,13 @@ class TripletMarginLoss(KernelFunction):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         inputs = (*ctx.saved_tensors, *ctx.options, g)
-        return support.wanted_gradients(
+        return losses.loss_gradients(
             ctx, (0, 1, 2), triplet_gradients, triplet_gradient_passes, *inputs
         )
 
 
-def _by_pytorch(
-    three: tuple[Tensor, ...], margin: float, p: float, eps: float, *options: Any
-) -> Tensor:
-    norm, swap, reduction, dtype = options
+def _plain(three: tuple[Tensor, ...], *options: Any) -> Tensor:
+    margin, p, eps, norm, swap, reduction, dtype = options
     anchor, positive, negative = (t.to(compute_dtype(dtype)) for t in three)
     if triplet.NORMS[norm] != "squared":
         loss = F.triplet_margin_loss(
@@ -143,10 +131,10 @@ def triplet_margin_loss(
     With `squared` it is max(0, margin + ‖a − p‖² − ‖a − n‖²), and `eps` is not used.
     """
     three = (anchor, positive, negative)
-    reduction = support.chosen_reduction(size_average, reduce, reduction)
-    arguments = (*three, margin, p, eps, swap, reduction, squared)
+    reduction = losses.chosen_reduction(size_average, reduce, reduction)
+    options = (margin, p, eps, swap, reduction, squared)
     if isinstance(anchor, Tensor) and isinstance(positive, Tensor) and isinstance(negative, Tensor):
         lacking = _lacks_kernel(*three, p, swap)
         if choose_path(_NAME, anchor, dtypes=None, lacking=lacking) != KERNELS:
-            return _by_pytorch(three, *_checked_options(*arguments))
-    return TripletMarginLoss.apply(*distinct(*arguments))
+            return _plain(three, *_checked_options(three, *options))
+    return TripletMarginLoss.apply(*distinct(*three), *options)

@@ -20,48 +20,50 @@ from triton_ops.formulas import xfamily as formulas
 from triton_ops.kernels.elementwise.ops import Elementwise
 from triton_ops.kernels.engines.pointwise import Operand
 
+__all__ = ["Xdivy", "Xlog1py", "Xlogy", "xdivy", "xlog1py", "xlogy"]
 
-def _with_native(
-    name: str, value: JitFunction, dx: JitFunction, dy: JitFunction, native: Callable[..., Tensor]
-) -> Elementwise:
+
+# PyTorch's operator, and the y at or below which its gradients differ from ours.
+_NATIVE: dict[str, tuple[Callable[..., Tensor], float]] = {
+    "xlogy": (torch.xlogy, 0),
+    "xlog1py": (torch.special.xlog1py, -1),
+    "xdivy": (torch.div, 0),
+}
+
+
+def _with_native(name: str, value: JitFunction, gradients: Any) -> Elementwise:
     def unless_masked(x: Any, y: Any, mask_zero: bool) -> Tensor | None:
         # PyTorch rounds a number, or the logarithm, to 16 bits before it multiplies.
         wide = all(isinstance(t, Tensor) and t.dtype.itemsize > 2 for t in (x, y))
-        return native(x, y) if wide and not mask_zero else None
+        return _NATIVE[name][0](x, y) if wide and not mask_zero else None
 
-    return Elementwise(name, value, (dx, dy), native=unless_masked)
-
-
-_XLOGY = _with_native("xlogy", formulas.xlogy, formulas.xlogy_dx, formulas.xlogy_dy, torch.xlogy)
-_XLOG1PY = _with_native(
-    "xlog1py", formulas.xlog1py, formulas.xlog1py_dx, formulas.xlog1py_dy, torch.special.xlog1py
-)
-_XDIVY = Elementwise("xdivy", formulas.xdivy, (formulas.xdivy_dx, formulas.xdivy_dy))
+    return Elementwise(name, value, gradients, native=unless_masked)
 
 
 class Xlogy(ElementwiseFunction):
     """`Xlogy.apply(x, y, mask_zero=False)`; see `triton_ops.xlogy`."""
 
-    _operator, _defaults = _XLOGY, (False,)
+    _operator = _with_native("xlogy", formulas.xlogy, (formulas.xlogy_dx, formulas.xlogy_dy))
+    _defaults = (False,)
 
 
 class Xlog1py(ElementwiseFunction):
     """`Xlog1py.apply(x, y, mask_zero=False)`; see `triton_ops.xlog1py`."""
 
-    _operator, _defaults = _XLOG1PY, (False,)
+    _operator = _with_native(
+        "xlog1py", formulas.xlog1py, (formulas.xlog1py_dx, formulas.xlog1py_dy)
+    )
+    _defaults = (False,)
 
 
 class Xdivy(ElementwiseFunction):
     """`Xdivy.apply(x, y, mask_zero=False)`; see `triton_ops.xdivy`."""
 
-    _operator, _defaults = _XDIVY, (False,)
+    _operator = Elementwise("xdivy", formulas.xdivy, (formulas.xdivy_dx, formulas.xdivy_dy))
+    _defaults = (False,)
 
 
-def _operands(operator: str, x: Any, y: Any, input: Any, other: Any) -> tuple[Any, Any]:
-    """x and y, which PyTorch's keywords call `input` and `other`."""
-    if (x is None) == (input is None) or (y is None) == (other is None):
-        raise TypeError(f"{operator}: give x (or input) and y (or other), once each")
-    return input if x is None else x, other if y is None else y
+_CALLS = {"xlogy": Xlogy._call, "xlog1py": Xlog1py._call, "xdivy": Xdivy._call}
 
 
 def _pytorch_agrees(x: Any, y: Any, pole: float, mask_zero: bool) -> bool:
@@ -71,9 +73,8 @@ def _pytorch_agrees(x: Any, y: Any, pole: float, mask_zero: bool) -> bool:
     """
     if not (isinstance(x, Tensor) and on_host(x) and isinstance(y, Tensor) and y.is_cpu):
         return False
-    if mask_zero or needs_dispatcher((x, y)) or transforming() or jit_tracing():
-        return False
-    if uses_kernels(x.device):
+    watched = needs_dispatcher((x, y)) or transforming() or jit_tracing()
+    if mask_zero or watched or uses_kernels(x.device):
         return False
     wide = x.dtype == y.dtype and x.dtype in (torch.float32, torch.float64)
     if not (wide and x.layout == y.layout == torch.strided and y.numel()):
@@ -82,6 +83,16 @@ def _pytorch_agrees(x: Any, y: Any, pole: float, mask_zero: bool) -> bool:
         return False
     low, high = y.detach().aminmax()
     return pole < low.item() and high.item() < math.inf
+
+
+def _call(name: str, x: Any, y: Any, mask_zero: bool, out: Any, input: Any, other: Any) -> Tensor:
+    if (x is None) == (input is None) or (y is None) == (other is None):
+        raise TypeError(f"{name}: give x (or input) and y (or other), once each")
+    x, y = input if x is None else x, other if y is None else y
+    native, pole = _NATIVE[name]
+    if _pytorch_agrees(x, y, pole, mask_zero):
+        return into(name, out, native(x, y))
+    return into(name, out, _CALLS[name](x, y, bool(mask_zero)))
 
 
 def xlogy(
@@ -98,10 +109,7 @@ def xlogy(
     At x = 0 the gradient to x is ln y where that is finite. With `mask_zero`, the value and both
     gradients are 0 there whatever y is, as in TensorFlow.
     """
-    x, y = _operands("xlogy", x, y, input, other)
-    if _pytorch_agrees(x, y, 0, mask_zero):
-        return into("xlogy", out, torch.xlogy(x, y))
-    return into("xlogy", out, Xlogy._call(x, y, bool(mask_zero)))
+    return _call("xlogy", x, y, mask_zero, out, input, other)
 
 
 def xlog1py(
@@ -114,10 +122,7 @@ def xlog1py(
     other: Operand | None = None,
 ) -> Tensor:
     """x·ln(1 + y), and 0 where x is 0. The arguments are those of `xlogy`."""
-    x, y = _operands("xlog1py", x, y, input, other)
-    if _pytorch_agrees(x, y, -1, mask_zero):
-        return into("xlog1py", out, torch.special.xlog1py(x, y))
-    return into("xlog1py", out, Xlog1py._call(x, y, bool(mask_zero)))
+    return _call("xlog1py", x, y, mask_zero, out, input, other)
 
 
 def xdivy(
@@ -130,7 +135,4 @@ def xdivy(
     other: Operand | None = None,
 ) -> Tensor:
     """x/y, and 0 where x is 0. The arguments are those of `xlogy`."""
-    x, y = _operands("xdivy", x, y, input, other)
-    if _pytorch_agrees(x, y, 0, mask_zero):
-        return into("xdivy", out, torch.div(x, y))
-    return into("xdivy", out, Xdivy._call(x, y, bool(mask_zero)))
+    return _call("xdivy", x, y, mask_zero, out, input, other)

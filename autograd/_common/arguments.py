@@ -9,18 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.checks import check_dtype
+from triton_ops._runtime.backend import uses_kernels
+from triton_ops._runtime.checks import check_dtype, check_floats
 from triton_ops._runtime.dtypes import FLOATS, INTEGERS, autocast_dtype
 from triton_ops._runtime.torch_compat import base_of
 
 NUMBER = (int, float, torch.SymInt, torch.SymFloat)
 
 _NOT_BOOL = tuple(dtype for dtype in FLOATS + INTEGERS if dtype != torch.bool)
-
-
-def check_int(operator: str, name: str, value: object) -> None:
-    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
-        raise TypeError(f"{operator}: {name} must be an int, but got {type(value).__name__}")
 
 
 def checked_dim(name: str, dim: Any, rank: int) -> int:
@@ -38,6 +34,11 @@ def checked_dim(name: str, dim: Any, rank: int) -> int:
     return dim % count
 
 
+def checked_for_kernels(operator: str, input: Tensor) -> bool:
+    """Require a float input, and say whether it goes to the kernels."""
+    return uses_kernels(check_floats(operator, "input", input).device)
+
+
 def check_along(operator: str, name: str, vector: Tensor, x: Tensor, dim: int) -> None:
     """Require a 1-D tensor to be as long as a dimension of x."""
     if vector.shape[0] != x.shape[dim]:
@@ -45,6 +46,11 @@ def check_along(operator: str, name: str, vector: Tensor, x: Tensor, dim: int) -
             f"{operator}: {name} has length {vector.shape[0]}, but must match dimension {dim} of "
             f"x, which has size {x.shape[dim]} (shape {tuple(x.shape)})"
         )
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    sizes = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(own == 1 or own == size for own, size in sizes)
 
 
 def refuse_bool(operator: str, input: Tensor) -> None:
@@ -67,17 +73,12 @@ def checked_axes(name: str, dim: Any, rank: int) -> list[int]:
 def chosen_dtype(name: str, x: Tensor, dtype: Any, *, autocasts: bool = False) -> torch.dtype:
     """The result's dtype. With `autocasts`, a GPU's autocast region makes it float32."""
     if dtype is None:
-        narrow = x.dtype in (torch.float16, torch.bfloat16)
-        widened = autocasts and narrow and not x.is_cpu and autocast_dtype(x.device) is not None
+        is_16_bit = x.dtype in (torch.float16, torch.bfloat16)
+        widened = autocasts and is_16_bit and not x.is_cpu and autocast_dtype(x.device) is not None
         return torch.float32 if widened else x.dtype
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name}: dtype must be a torch.dtype, but got {type(dtype).__name__}")
     return dtype
-
-
-def check_inexact(name: str, dtype: torch.dtype) -> None:
-    if not dtype.is_complex:
-        check_dtype(name, "input", dtype)
 
 
 def distinct(*inputs: Any) -> Sequence[Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
+from triton_ops._runtime.checks import check_dtype, check_floats, check_tensor, common_device
 from triton_ops._runtime.dtypes import autocast_dtype, compute_dtype, short_name
 from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd._common.losses import check_reduction, chosen_reduction
@@ -44,14 +44,13 @@ def checked_options(
         )
     if isinstance(ignored, bool) or not hasattr(ignored, "__index__"):
         raise TypeError(f"{name}: ignore_index must be an int, but got {type(ignored).__name__}")
-    check_dtype(name, "input", check_tensor(name, "input", x).dtype)
+    check_floats(name, "input", x)
     devices = {"input": x.device, "target": check_tensor(name, "target", target).device}
     if x.dim() == 0:
         error = ValueError if name == "nll_loss" else IndexError
         raise error(f"{name}: input must have 1 or more dimensions, but is 0-d")
     if weight is not None:
-        devices["weight"] = check_tensor(name, "weight", weight).device
-        check_dtype(name, "weight", weight.dtype)
+        devices["weight"] = check_floats(name, "weight", weight).device
         classes = x.shape[class_axis(x.dim())]
         if weight.shape != (classes,):
             raise RuntimeError(
@@ -64,12 +63,8 @@ def checked_options(
     autocast = autocast_dtype(x.device) is not None
     dtype = compute_dtype(x.dtype) if autocast else x.dtype
     one_index = x.dim() == 1 and not target.is_floating_point()
-    if (
-        name == "cross_entropy"
-        and target.dim() == x.dim()
-        and target.shape == x.shape
-        and not one_index
-    ):
+    same_shape = target.dim() == x.dim() and target.shape == x.shape
+    if name == "cross_entropy" and same_shape and not one_index:
         kind = "soft"
         _check_probabilities(target, ignored)
         dtype = torch.promote_types(dtype, target.dtype)

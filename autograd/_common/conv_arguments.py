@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from triton_ops._runtime.layout import Ints
 from triton_ops.autograd._common.products import check_alike
+from triton_ops.kernels.common.images import integer, pair
 from triton_ops.kernels.convolution.ops import padded_sides, spans_of
 from triton_ops.kernels.convolution.plan import ConvOptions
 
@@ -27,9 +26,12 @@ def checked_conv_options(
     groups: int,
 ) -> ConvOptions:
     check_alike("conv2d", {"input": input, "weight": weight}, {"bias": bias})
-    groups = _integer("groups", groups, 1)
+    groups, _ = pair("conv2d", "groups", integer("conv2d", "groups", groups), 1)
     _check_channels(input, weight, bias, groups)
-    strides, dilations = _integers("stride", stride, 1), _integers("dilation", dilation, 1)
+    strides, dilations = (
+        pair("conv2d", "stride", stride, 1),
+        pair("conv2d", "dilation", dilation, 1),
+    )
     spans = spans_of(weight, dilations)
     options = ConvOptions(strides, _four_sides(padding, spans, strides), dilations, groups)
     height, width = padded_sides(input, options)
@@ -69,32 +71,13 @@ def _check_channels(input: Tensor, weight: Tensor, bias: Tensor | None, groups: 
         )
 
 
-def _integer(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, (int, torch.SymInt)):
-        if not hasattr(value, "__index__"):
-            raise TypeError(f"conv2d: {name} must be made of ints, but got {value!r}")
-        value = operator.index(value)
-    if value < least:
-        raise RuntimeError(f"conv2d: {name} must be at least {least}, but got {value}")
-    return value
-
-
-def _integers(name: str, value: Any, least: int, counts: Ints = (1, 2)) -> Ints:
-    """One number stands for both axes."""
-    values = value if isinstance(value, (tuple, list)) else (value,)
-    if len(values) not in counts:
-        raise RuntimeError(
-            f"conv2d: {name} must have {' or '.join([str(n) for n in counts])} values, "
-            f"but got {tuple(values)}"
-        )
-    numbers = tuple([_integer(name, each, least) for each in values])
-    return numbers * 2 if len(numbers) == 1 else numbers
-
-
 def _four_sides(padding: Pair | str, spans: Ints, stride: Ints) -> Ints:
     if not isinstance(padding, str):
-        sides = _integers("padding", padding, 0, (1, 2, 4))
-        return sides if len(sides) == 4 else (sides[0], sides[0], sides[1], sides[1])
+        sides: Any = padding if isinstance(padding, (tuple, list)) else (padding,)
+        if len(sides) not in (1, 2, 4):
+            raise RuntimeError(f"conv2d: padding must have 1 or 2 or 4 values, but got {padding}")
+        axes = (sides[:2], sides[2:]) if len(sides) == 4 else (sides[0], sides[-1])
+        return pair("conv2d", "padding", axes[0], 0) + pair("conv2d", "padding", axes[1], 0)
     if padding == "valid":
         return 0, 0, 0, 0
     if padding != "same":

@@ -9,17 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import (
-    PYTORCH,
-    uses_kernels,
-)
+from triton_ops._runtime.backend import PYTORCH, uses_kernels
 from triton_ops._runtime.checks import check_tensor, check_writable
 from triton_ops._runtime.library import needs_dispatcher, spread
 from triton_ops._runtime.torch_compat import transforming
 from triton_ops.autograd._common.arguments import check_overwritable, distinct, scalar_on
 from triton_ops.autograd._common.function import KernelFunction, apply_eagerly
 from triton_ops.autograd._common.gradients import first_order, padded, save_operands, saved_operands
-from triton_ops.kernels.elementwise.ops import Elementwise, Options
+from triton_ops.kernels.elementwise.ops import Elementwise, Options, Targets
 
 
 class ElementwiseFunction(KernelFunction):
@@ -34,6 +31,10 @@ class ElementwiseFunction(KernelFunction):
     _call: Any
     _call_in_place: Any
 
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        return padded(ctx, *_gradients(ctx, g, ctx.needs_input_grad))
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "_operator" not in vars(cls):
@@ -42,45 +43,44 @@ class ElementwiseFunction(KernelFunction):
         count, total = len(operator.operands), operator.value.fn.__code__.co_argcount
 
         def forward(ctx: Any, *args: Any) -> Tensor:
-            args += defaults[len(args) + len(defaults) - total :]
-            operands, options = args[:count], args[count:]
-            path = _checked_path(operator, operands)
-            out = operator.forward(operands, options, path)
-            _remember(ctx, operator, operands, (*operands, out), options, path)
-            return out
-
-        def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-            return padded(ctx, *_gradients(ctx, operator, g, ctx.needs_input_grad))
+            return run_forward(ctx, operator, args + defaults[len(args) + len(defaults) - total :])
 
         def _call(*args: Any) -> Tensor:
             if count > 1:
                 args = _on_one_device(args)  # type: ignore[assignment]
             if torch.compiler.is_compiling():
                 return cls.apply(*distinct(*args))
-            return (
-                _Transformed.apply(operator, *args) if transforming() else apply_eagerly(cls, args)
-            )
+            if transforming():
+                return Transformable.apply(operator, *args)
+            return apply_eagerly(cls, args)
 
         def _call_in_place(x: Tensor, *rest: Any) -> Tensor:
             """The other operands must be numbers."""
             check_tensor(operator.name, operator.operands[0], x)
             check_writable(operator.name, operator.operands[0], x)
             if needs_dispatcher((x,)) or transforming() or not x.is_floating_point():
-                return x.copy_(_castable(operator, _call(x.clone(), *rest), x))
+                result = _call(x.clone(), *rest)
+                if result.is_floating_point() and not x.is_floating_point():
+                    raise RuntimeError(
+                        f"{operator.name}: the result ({result.dtype}) can't be cast to "
+                        f"{x.dtype} in place"
+                    )
+                return x.copy_(result)
             check_overwritable(operator.name, x)
             tracked = x.requires_grad and torch.is_grad_enabled()
             original = x.clone() if tracked and 0 in operator.reads else None
             return _InPlace.apply(x, original, operator, *rest)
 
         function: Any
-        for function in (forward, backward, _call, _call_in_place):
+        for function in (forward, _call, _call_in_place):
             setattr(cls, function.__name__, staticmethod(function))
 
 
-def _checked_path(operator: Elementwise, operands: Sequence[Any]) -> int:
-    """Check the operands' types, and say whether they go to the kernels."""
-    operator.check_operands(operands)
-    return int(uses_kernels(next(t.device for t in operands[::-1] if isinstance(t, Tensor))))
+def run_forward(ctx: Any, operator: Elementwise, args: Sequence[Any]) -> Tensor:
+    """The forward pass that goes with `ElementwiseFunction.backward`."""
+    out = operator(*args)
+    _save(ctx, operator, args, out)
+    return out
 
 
 def _on_one_device(args: Sequence[Any]) -> Sequence[Any]:
@@ -92,98 +92,72 @@ def _on_one_device(args: Sequence[Any]) -> Sequence[Any]:
     return args
 
 
-def _castable(operator: Elementwise, result: Tensor, target: Tensor) -> Tensor:
-    if result.is_floating_point() and not target.is_floating_point():
-        raise RuntimeError(
-            f"{operator.name}: the result ({result.dtype}) can't be cast to {target.dtype} in place"
-        )
-    return result
-
-
-def _remember(
-    ctx: Any,
-    operator: Elementwise,
-    operands: Sequence[Any],
-    readable: Sequence[Any],
-    options: Options,
-    path: int,
-) -> None:
-    """`readable` holds what the gradient formulas may name: the operands, then the value."""
-    save_operands(ctx, [readable[i] for i in operator.reads])
-    ctx.options, ctx.path = options, path
+def _save(ctx: Any, operator: Elementwise, args: Sequence[Any], out: Tensor) -> None:
+    """Save the operands, or the value, that the gradient formulas read."""
+    operands, ctx.options = operator.split(args)
+    save_operands(ctx, [(*operands, out)[i] for i in operator.reads])
+    ctx.operator_name, ctx.path = operator.name, int(uses_kernels(out.device))
     ctx.targets = [(t.shape, t.dtype) if isinstance(t, Tensor) else None for t in operands]
 
 
-def _gradients(
-    ctx: Any, operator: Elementwise, g: Tensor, needed: Sequence[bool]
-) -> list[Tensor | None]:
-    """One entry for each operand that `needed` covers."""
-    wanted = needed[: len(ctx.targets)]
-    targets = tuple(
-        [each if i < len(wanted) and wanted[i] else None for i, each in enumerate(ctx.targets)]
-    )
-    if not all(
-        formula for formula, target in zip(operator.gradients, targets, strict=True) if target
-    ):
+def _gradients(ctx: Any, g: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+    """One entry for each operand. `needed` may leave out trailing ones."""
+    operator, count = Elementwise.named(ctx.operator_name), len(ctx.targets)
+    wanted = [*needed, *[False] * count][:count]
+    targets = tuple([own if want else None for own, want in zip(ctx.targets, wanted, strict=True)])
+    if any(own and not formula for own, formula in zip(targets, operator.gradients, strict=True)):
         raise NotImplementedError(
             f"{operator.name}: its scalar arguments have no gradient; pass numbers"
         )
-    options, path = ctx.options, ctx.path
-    found = first_order(
+    found = operand_gradients(operator, targets, ctx.options, ctx.path, g, *saved_operands(ctx))
+    return spread(found, wanted)
+
+
+def operand_gradients(
+    operator: Elementwise, targets: Targets, options: Options, path: int, *inputs: Any
+) -> Sequence[Tensor | None]:
+    """`operator.backward`, with results that can be differentiated again."""
+    return first_order(
         lambda *inputs: operator.backward(inputs, targets, options, path),
         lambda *inputs: operator.backward(inputs, targets, options, PYTORCH),
-        g,
-        *saved_operands(ctx),
+        *inputs,
     )
-    return spread(found, wanted)
 
 
 class _InPlace(KernelFunction):
     """Overwrites x. `original` is a copy of it, where the gradient reads one."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, original: Tensor | None, operator: Elementwise, *rest: Any
-    ) -> Tensor:
-        count = len(operator.operands) - 1
-        numbers, options, path = rest[:count], rest[count:], int(uses_kernels(x.device))
-        operator.overwrite((x, *numbers), options, path)
+    def forward(ctx: Any, x: Tensor, original: Any, operator: Elementwise, *rest: Any) -> Tensor:
+        operator.overwrite(*operator.split((x, *rest)), int(uses_kernels(x.device)))
         ctx.mark_dirty(x)
-        ctx.operator = operator
-        _remember(ctx, operator, (x, *numbers), (original, *numbers, x), options, path)
+        _save(ctx, operator, (x if original is None else original, *rest), x)
         return x
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        return padded(ctx, *_gradients(ctx, ctx.operator, g, [True]))
+        return padded(ctx, *_gradients(ctx, g, [True]))
 
 
-class _Transformed(torch.autograd.Function):
-    """The form that `torch.func` needs. A separate `setup_context` costs 40 µs a call."""
+class Transformable(torch.autograd.Function):
+    """Serves `torch.func` and forward-mode AD. A separate `setup_context` costs 40 µs a call."""
 
     @staticmethod
     def forward(operator: Elementwise, *args: Any) -> Tensor:
-        operands, options = args[: len(operator.operands)], args[len(operator.operands) :]
-        return operator.forward(operands, options, _checked_path(operator, operands))
+        return operator(*args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         operator, *args = inputs
-        operands, options = args[: len(operator.operands)], args[len(operator.operands) :]
-        readable = (*operands, output)
-        _remember(
-            ctx, operator, operands, readable, tuple(options), int(uses_kernels(output.device))
-        )
+        _save(ctx, operator, args, output)
         ctx.save_for_forward(*ctx.to_save)
         ctx.set_materialize_grads(False)
         ctx.operator, ctx.result = operator, (output.shape, output.dtype)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, ...]:
-        if g is None:
-            return (None,) * len(ctx.needs_input_grad)
-        found = _gradients(ctx, ctx.operator, g, ctx.needs_input_grad[1:])
-        return None, *found, *[None] * len(ctx.options)
+        found = [] if g is None else _gradients(ctx, g, ctx.needs_input_grad[1:])
+        return padded(ctx, None, *found)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
@@ -205,4 +179,4 @@ class _Transformed(torch.autograd.Function):
             t if dim is None else t.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - t.dim()))]
             for t, dim in pairs
         ]
-        return _Transformed.apply(operator, *batched), 0
+        return Transformable.apply(operator, *batched), 0

@@ -37,6 +37,13 @@ def gradients_on(
     return first_order(fused, composed, *inputs) if kernels else composed(*inputs)
 
 
+def input_gradient(
+    kernels: bool, fused: Callable[..., Tensor], composed: Callable[..., Tensor], *inputs: Any
+) -> Any:
+    """`gradients_on`, for two functions that return a single gradient."""
+    return gradients_on(kernels, lambda *a: [fused(*a)], lambda *a: [composed(*a)], *inputs)[0]
+
+
 class _FirstOrder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: Gradients, composed: Gradients, *inputs: Any) -> Any:

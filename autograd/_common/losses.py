@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import (
-    PYTORCH,
-)
+from triton_ops._runtime.backend import PYTORCH
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import FLOATS, INTEGERS, autocast_dtype, compute_dtype
 from triton_ops._runtime.library import spread
@@ -19,8 +17,9 @@ from triton_ops._runtime.torch_compat import legacy_reduction
 from triton_ops.autograd._common.gradients import first_order
 
 
-def check_operands(name: str, operands: Mapping[str, Any]) -> torch.device:
-    """Require real tensors on one device, and return it."""
+def check_operands(name: str, given: Mapping[str, Any], optional: Sequence[str] = ()) -> Any:
+    """Require real tensors on one device, and return it. An `optional` one may be `None`."""
+    operands = {key: t for key, t in given.items() if t is not None or key not in optional}
     for argument, operand in operands.items():
         check_dtype(name, argument, check_tensor(name, argument, operand).dtype, FLOATS + INTEGERS)
     return common_device(name, {argument: t.device for argument, t in operands.items()})
@@ -47,13 +46,7 @@ def loss_dtype(dtypes: Sequence[torch.dtype], device: torch.device) -> torch.dty
     return dtype if autocast_dtype(device) is None else compute_dtype(dtype)
 
 
-def pytorch_is_as_good(x: Tensor, target: object) -> bool:
-    """Whether PyTorch's own loss has no 16-bit sum or mixture of dtypes to get wrong."""
-    wide = x.dtype in (torch.float32, torch.float64)
-    return wide and isinstance(target, Tensor) and target.dtype == x.dtype
-
-
-def wanted_gradients(
+def loss_gradients(
     ctx: Any,
     places: Sequence[int],
     registered: Callable[..., list[Tensor]],

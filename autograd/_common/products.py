@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import uses_kernels
-from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
+from triton_ops._runtime.checks import check_tensor, common_device
 from triton_ops._runtime.dtypes import autocast_dtype, autocast_to, short_name
 
 
@@ -27,12 +26,6 @@ def in_dtype(dtype: torch.dtype, *saved: Tensor | None) -> list[Any]:
     return [t if t is None or t.dtype == dtype else t.to(dtype) for t in saved]
 
 
-def checked_for_kernels(operator: str, input: Tensor) -> bool:
-    """Require floats, which are all that a Function here takes, and say if kernels are to run."""
-    check_dtype(operator, "input", input.dtype)
-    return uses_kernels(input.device)
-
-
 def check_alike(
     operator: str, required: Mapping[str, Any], optional: Mapping[str, Any] | None = None
 ) -> None:
@@ -41,8 +34,8 @@ def check_alike(
     (first_name, first), *others = {**required, **given}.items()
     check_tensor(operator, first_name, first)
     for name, other in others:
-        if check_tensor(operator, name, other).device != first.device:
-            common_device(operator, {first_name: first.device, name: other.device})
+        device = check_tensor(operator, name, other).device
+        common_device(operator, {first_name: first.device, name: device})
         if other.dtype != first.dtype:
             raise RuntimeError(
                 f"{operator}: expected {first_name} and {name} to have the same dtype, "

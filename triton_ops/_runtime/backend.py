@@ -122,12 +122,17 @@ def choose_path(
         lacking = "of a sparse or nested tensor"
     elif dtypes is not None and (dtype or first.dtype) not in dtypes:
         lacking = f"in {short_name(dtype or first.dtype)}"
-    elif not torch.compiler.is_compiling() and transforming():
+    elif transforming_eagerly():
         lacking = "under torch.func or forward-mode AD"
     elif not lacking:
         return KERNELS if uses_kernels(first.device) else PLAIN
     fall_back(f"{operator} {lacking}")
     return PYTORCH
+
+
+def transforming_eagerly() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is under way, outside compilation."""
+    return not torch.compiler.is_compiling() and transforming()
 
 
 def all_strided(*operands: object) -> bool:

@@ -35,6 +35,13 @@ def check_dtype(
         )
 
 
+def check_floats(operator: str, name: str, value: object) -> Tensor:
+    """Require a strided tensor of one of the float dtypes that have kernels."""
+    tensor = check_tensor(operator, name, value)
+    check_dtype(operator, name, tensor.dtype)
+    return tensor
+
+
 def common_device(operator: str, devices: Mapping[str, torch.device]) -> torch.device:
     """The one device of the named arguments."""
     (first, device), *others = devices.items()

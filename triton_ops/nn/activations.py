@@ -7,6 +7,19 @@ from torch import Tensor
 
 from triton_ops.autograd import activations
 
+__all__ = [
+    "ELU",
+    "GELU",
+    "Hardsigmoid",
+    "Hardswish",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softsign",
+    "Tanh",
+]
+
 
 class ReLU(torch.nn.ReLU):
     """`torch.nn.ReLU`, through `triton_ops.relu`."""

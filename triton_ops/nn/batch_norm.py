@@ -6,6 +6,8 @@ from torch import nn
 
 from triton_ops.autograd.batch_norm import module_forward
 
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+
 
 class BatchNorm1d(nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d` on the kernels of `triton_ops.batch_norm`."""

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from triton_ops.autograd.cells import lstm_cell, rnn_cell
 
+__all__ = ["LSTMCell", "RNNCell"]
+
 
 def _check_ranks(cell: torch.nn.RNNCellBase, tensors: dict[str, Tensor]) -> None:
     """PyTorch's modules raise `ValueError` for these, where its functions raise `RuntimeError`."""

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from triton_ops.autograd.classification import cross_entropy, nll_loss
 from triton_ops.autograd.softmax import log_softmax, softmax
 
+__all__ = ["CrossEntropyLoss", "LogSoftmax", "NLLLoss", "Softmax"]
+
 
 class Softmax(nn.Softmax):
     """`torch.nn.Softmax` on `triton_ops.softmax`."""

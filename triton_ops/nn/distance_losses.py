@@ -10,6 +10,8 @@ from torch import Tensor
 from triton_ops.autograd.huber import huber_loss, smooth_l1_loss
 from triton_ops.autograd.triplet import triplet_margin_loss
 
+__all__ = ["HuberLoss", "SmoothL1Loss", "TripletMarginLoss"]
+
 
 class HuberLoss(torch.nn.HuberLoss):
     """`torch.nn.HuberLoss`, on `triton_ops.huber_loss`. A call may give a `mask`."""

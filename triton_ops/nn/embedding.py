@@ -7,6 +7,8 @@ from torch import Tensor
 
 from triton_ops.autograd.embedding import embedding, embedding_bag
 
+__all__ = ["Embedding", "EmbeddingBag"]
+
 
 class Embedding(torch.nn.Embedding):
     """`torch.nn.Embedding`, on `triton_ops.embedding`."""

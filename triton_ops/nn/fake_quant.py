@@ -9,6 +9,8 @@ from triton_ops._runtime.checks import check_tensor
 from triton_ops.autograd._common.arguments import checked_dim
 from triton_ops.autograd.fake_quant import check_num_bits, fake_quant_min_max
 
+__all__ = ["FakeQuantMinMax"]
+
 _NAME = "FakeQuantMinMax"
 
 
@@ -54,9 +56,8 @@ class FakeQuantMinMax(torch.nn.Module):
                 self.register_parameter(name, torch.nn.Parameter(limit))
             else:
                 self.register_buffer(name, limit)
-        self.register_buffer(
-            "num_batches_tracked", torch.empty((), dtype=torch.long, device=device)
-        )
+        count = torch.empty((), dtype=torch.long, device=device)
+        self.register_buffer("num_batches_tracked", count)
         self.reset_parameters()
 
     @torch.no_grad()

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from triton_ops.autograd.pooling import Sizes, Ties, adaptive_avg_pool2d, avg_pool2d, max_pool2d
 
+__all__ = ["AdaptiveAvgPool2d", "AvgPool2d", "MaxPool2d"]
+
 
 class MaxPool2d(torch.nn.MaxPool2d):
     """`torch.nn.MaxPool2d` on `triton_ops.max_pool2d`, with its `ties` and four-sided padding."""

@@ -12,6 +12,8 @@ from triton_ops.autograd.convolution import conv2d
 from triton_ops.autograd.products import linear
 from triton_ops.formulas.activations import activation_named
 
+__all__ = ["Conv2d", "Linear"]
+
 
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on `triton_ops.linear`, which can apply an `activation` too."""

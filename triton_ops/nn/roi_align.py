@@ -9,6 +9,8 @@ from torch import Tensor
 
 from triton_ops.autograd.roi_align import Boxes, roi_align
 
+__all__ = ["RoIAlign"]
+
 
 class RoIAlign(torch.nn.Module):
     """`torchvision.ops.RoIAlign` on `triton_ops.roi_align`."""

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import KERNELS, PLAIN, PYTORCH
+from triton_ops._runtime.backend import KERNELS, PLAIN, PYTORCH, uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import FLOATS, INTEGERS, compute_dtype, result_dtype
 from triton_ops._runtime.language import JitFunction
@@ -54,6 +54,21 @@ class Elementwise(Constant):
         _, *read = _tensor_parameters(next(each for each in gradients if each is not None))
         self.reads = tuple((*self.operands, "out").index(name) for name in read)
         _BY_NAME[name] = self
+
+    @staticmethod
+    def named(name: str) -> Elementwise:
+        return _BY_NAME[name]
+
+    def split(self, args: Sequence[Any]) -> tuple[Sequence[Any], Options]:
+        """The operands and the options among the value formula's arguments."""
+        return args[: len(self.operands)], tuple(args[len(self.operands) :])
+
+    def __call__(self, *args: Any) -> Tensor:
+        """The value, on the backend in force and with no gradient."""
+        operands, options = self.split(args)
+        self.check_operands(operands)
+        device = next(t.device for t in operands[::-1] if isinstance(t, Tensor))
+        return self.forward(operands, options, int(uses_kernels(device)))
 
     def forward(self, operands: Sequence[Operand], options: Options, path: int) -> Tensor:
         return _forward_operator(self.name, *_split(operands), list(options), path)
