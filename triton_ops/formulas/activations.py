@@ -89,7 +89,7 @@ def hardsigmoid_dx(g: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @jit
 def hardswish(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, -3.0, propagate_nan=tl.PropagateNan.ALL) * hardsigmoid(x)
+    return maximum(x, -3.0) * hardsigmoid(x)
 
 
 @torch_has(torch.ops.aten.hardswish_backward)

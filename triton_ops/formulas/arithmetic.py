@@ -6,6 +6,7 @@ import torch
 
 from triton_ops._runtime.language import jit, tl
 from triton_ops.formulas.elementary import at_most, divide
+from triton_ops.formulas.elementary import maximum as larger
 from triton_ops.formulas.on_torch import torch_has
 
 
@@ -56,7 +57,7 @@ def minimum(input: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 @jit
 def maximum(input: tl.tensor, other: tl.tensor) -> tl.tensor:
-    return tl.maximum(input, other, propagate_nan=tl.PropagateNan.ALL)
+    return larger(input, other)
 
 
 @jit

@@ -8,7 +8,7 @@ import math
 import torch
 
 from triton_ops._runtime.language import jit, tl
-from triton_ops.formulas.on_torch import torch_has
+from triton_ops.formulas.on_torch import torch_has, torch_maximum
 
 INF = tl.constexpr(float("inf"))
 
@@ -44,7 +44,7 @@ def log1p(x: tl.tensor) -> tl.tensor:
     return tl.log(rounded) + tl.where(near_zero, dropped / rounded, 0.0)
 
 
-@torch_has(torch.maximum)
+@torch_has(torch_maximum)
 @jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The larger of two tensors, or NaN if either is; compiled, `tl.maximum` drops a NaN."""

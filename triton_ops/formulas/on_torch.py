@@ -18,7 +18,7 @@ from triton_ops._runtime.language import HAS_TRITON, JitFunction, is_jit, tl
 TorchFunction = Callable[..., Any]
 
 
-def _maximum(a: Tensor, b: Tensor | float, propagate_nan: object = None) -> Tensor:
+def torch_maximum(a: Tensor, b: Tensor | float, propagate_nan: object = None) -> Tensor:
     return torch.maximum(a, b) if isinstance(b, Tensor) else a.clamp_min(b)
 
 
@@ -26,21 +26,34 @@ def _minimum(a: Tensor, b: Tensor | float, propagate_nan: object = None) -> Tens
     return torch.minimum(a, b) if isinstance(b, Tensor) else a.clamp_max(b)
 
 
-_SAME_NAMES = (
-    "abs ceil cos erf exp exp2 floor log log2 rsqrt sin sqrt where zeros_like "
-    "bfloat16 float16 float32 float64 int32 int64"
-)
+def _of_tensor_or_number(function: TorchFunction) -> TorchFunction:
+    """Triton takes a number for a float32 scalar, where PyTorch would refuse it."""
+    return lambda x: function(x if isinstance(x, Tensor) else torch.full((), float(x)))
+
+
+_UNARY = "abs ceil cos erf exp exp2 floor log log2 rsqrt sigmoid sin sqrt"
+# The functions that mean the same on both paths. docs/adding-an-operator.md lists them.
+FUNCTIONS: dict[str, TorchFunction] = {
+    **{name: _of_tensor_or_number(getattr(torch, name)) for name in _UNARY.split()},
+    "fma": lambda a, b, c: a * b + c,
+    "where": torch.where,
+    "zeros_like": torch.zeros_like,
+    "static_range": range,
+}
+DTYPES = ("bfloat16", "float16", "float32", "float64", "int32", "int64")
+# The last five are for formulas that allow for the differences themselves.
 _LANGUAGE = types.SimpleNamespace(
-    **{name: getattr(torch, name) for name in _SAME_NAMES.split()},
+    **FUNCTIONS,
+    **{name: getattr(torch, name) for name in DTYPES},
     PropagateNan=types.SimpleNamespace(ALL=None),
     div_rn=torch.div,
-    fma=lambda a, b, c: a * b + c,
-    maximum=_maximum,
+    maximum=torch_maximum,
     minimum=_minimum,
     sqrt_rn=torch.sqrt,
-    static_range=range,
 )
 
+# The formulas that `torch_has` marked.
+READY_MADE: set[TorchFunction] = set()
 _twins: dict[TorchFunction, TorchFunction] = {}
 
 
@@ -49,6 +62,7 @@ def torch_has(native: TorchFunction) -> Callable[[JitFunction], JitFunction]:
 
     def mark(formula: JitFunction) -> JitFunction:
         _twins[formula.fn] = native
+        READY_MADE.add(formula.fn)
         return formula
 
     return mark

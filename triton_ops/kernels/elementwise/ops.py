@@ -17,6 +17,7 @@ from triton_ops._runtime.language import JitFunction
 from triton_ops._runtime.layout import Ints, broadcast_shape, with_strides
 from triton_ops._runtime.recording import Constant
 from triton_ops._runtime.traced_float import as_float
+from triton_ops.formulas.portable import check_portable
 from triton_ops.kernels.engines.pointwise import Result, alike, as_operator, evaluate, map_into
 from triton_ops.kernels.engines.pointwise.plan import Operand
 
@@ -48,6 +49,8 @@ class Elementwise(Constant):
         integers: Literal["promote", "keep", "refuse"] = "promote",
         native: Callable[..., Tensor | None] | None = None,
     ) -> None:
+        for formula in filter(None, (value, *gradients)):
+            check_portable(formula)
         self.name, self.value, self.gradients = name, value, tuple(gradients)
         self.integers, self.native = integers, native
         self.operands = _tensor_parameters(value)

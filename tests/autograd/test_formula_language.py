@@ -1,0 +1,80 @@
+"""What an elementwise formula may use, in kernels and on the plain path."""
+
+import importlib.util
+import math
+import re
+
+import numpy as np
+import pytest
+import scipy.special
+import torch
+
+import triton_ops
+from tests.support import ROOT, launches, tensor
+from triton_ops.formulas.on_torch import FUNCTIONS
+from triton_ops.kernels.elementwise import ops
+
+SPECIAL = {"erf": scipy.special.erf, "rsqrt": lambda x: x**-0.5, "sigmoid": scipy.special.expit}
+SHARED = {
+    "tl.fma(x, x, x)": lambda x: x * x + x,
+    "tl.where(x > 1, x, 0.0)": lambda x: x * (x > 1),
+    "tl.zeros_like(x)": np.zeros_like,
+    "x * tl.exp2(2.0)": lambda x: 4 * x,
+    "x * 2.0**3": lambda x: 8 * x,
+    "x.to(tl.int32).to(x.dtype)": np.trunc,
+    "for _ in tl.static_range(2): x = x * x": lambda x: x**4,
+}
+for name in set(FUNCTIONS) - {"fma", "where", "zeros_like", "static_range"}:
+    SHARED[f"tl.{name}(x)"] = SPECIAL.get(name) or getattr(np, name)
+
+
+@pytest.fixture
+def define(tmp_path, monkeypatch):
+    """Makes an operator of one line. Triton reads a formula's source from its file."""
+    monkeypatch.setattr(ops, "_BY_NAME", dict(ops._BY_NAME))
+
+    def define(line):
+        (path := tmp_path / "formula.py").write_text(
+            "import math\nfrom triton_ops._runtime.language import jit, tl\nTWO = 2.0\n"
+            f"@jit\ndef helper(x):\n    {line if ':' in line else f'x = {line}'}\n    return x\n"
+            "@jit\ndef value(x):\n    return helper(x)\n@jit\ndef dx(g):\n    return g\n"
+        )
+        spec = importlib.util.spec_from_file_location("formula", path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return ops.Elementwise("under test", module.value, (module.dx,))
+
+    return define
+
+
+@pytest.mark.parametrize("line", sorted(SHARED))
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_each_function_gives_numpys_result(define, line, backend):
+    points = np.array([0.25, 1.5, math.pi])
+    with triton_ops.use_backend(backend), launches(backend == "triton"):
+        found = define(line)(tensor(points, torch.float64))
+    torch.testing.assert_close(found, tensor(SHARED[line](points), torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("x**2", "**"),
+        ("x % 2", "%"),
+        ("x // 2", "//"),
+        ("tl.sum(x)", "tl.sum"),
+        ("tl.math.exp(x)", "tl.math"),
+        ("tl.maximum(x, 0)", "tl.maximum"),
+        ("x.tanh()", ".tanh"),
+        ("math.exp(x)", "math"),
+        ("max(x, 0)", "max"),
+        ("x * TWO", "TWO"),
+    ],
+)
+def test_anything_else_is_refused_before_either_path_runs(define, line, named):
+    with pytest.raises(ValueError, match=re.escape(f"helper uses `{named}`")):
+        define(line)
+
+
+def test_the_manual_lists_every_function():
+    listed = re.findall(r"`tl\.(\w+)`", (ROOT / "docs/adding-an-operator.md").read_text())
+    assert set(FUNCTIONS) <= set(listed)
