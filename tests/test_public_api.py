@@ -1,4 +1,7 @@
-"""Pins the public names and signatures. A line of `public-api.txt` may be extended, never cut."""
+"""Pins the public names and signatures. A line of `public-api.txt` may be extended, never cut.
+
+`python -m tests.test_public_api` adds the lines of new names, and leaves the others as they are.
+"""
 
 import argparse
 import inspect
@@ -11,6 +14,7 @@ from tests.support import ROOT
 from triton_ops.perf.cli import parser
 from triton_ops.perf.workloads import all_workloads
 
+PINNED = ROOT / "tests/data/public-api.txt"
 OPERATORS = sorted(
     set(triton_ops.__all__) - {"autograd", "nn", "optim", "active_backend", "use_backend"}
 )
@@ -64,13 +68,45 @@ def surface():
         yield f"triton-ops-perf {name} {' '.join(flags)}"
 
 
+def with_new_names(pinned, current):
+    """The pinned lines, with a line in its place for each name that they lack."""
+
+    def name(line):
+        return re.match(r"triton-ops-perf \S+|[\w.]+", line)[0]
+
+    lines, place = list(pinned), 0
+    for line in current:
+        if name(line) not in (names := list(map(name, lines))):
+            lines.insert(place, line)
+            place += 1
+        else:
+            place = names.index(name(line)) + 1
+    return lines
+
+
 def test_the_public_surface_is_the_pinned_one():
-    assert list(surface()) == (ROOT / "tests/data/public-api.txt").read_text().splitlines()
+    hint = "`python -m tests.test_public_api` pins new names"
+    assert list(surface()) == PINNED.read_text().splitlines(), hint
+
+
+def test_the_command_only_adds_names():
+    found = with_new_names(["a(x)", "c(x)", "gone()"], ["a(changed)", "b(x)", "c(x)"])
+    assert found == ["a(x)", "b(x)", "c(x)", "gone()"]
+
+
+def test_each_package_holds_only_its_own_kind_of_name():
+    assert not hasattr(triton_ops, "Relu")
+    assert not hasattr(triton_ops.autograd, "relu")
+    assert inspect.ismodule(triton_ops.autograd.softmax)
 
 
 def test_every_operator_has_a_class_a_workload_and_a_place_in_the_manual():
     classes = {name.lower() for name in triton_ops.autograd.__all__}
     assert {name.replace("_", "") for name in OPERATORS} == classes
     assert set(OPERATORS) <= {row.name for row in all_workloads()}
-    for page in ("operators.md", "names.md"):
-        assert set(OPERATORS) <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text()))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/operators/*.md"))
+    assert set(OPERATORS) <= set(re.findall(r"(?:`|    )(\w+)[`(]", manual))
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(with_new_names(PINNED.read_text().splitlines(), surface())) + "\n")

@@ -50,6 +50,7 @@ _UNARY: dict[str, Callable[..., Tensor]] = {
     "abs": torch.abs,
     "reciprocal": torch.reciprocal,
 }
+_ULPS = {"relu": (0, 0), "relu6": (0, 0), "abs": (0, 0), "gelu": (10, 24), "silu": (6, 24)}
 _tanh_gelu = functools.partial(functional.gelu, approximate="tanh")
 
 
@@ -81,7 +82,8 @@ def _unary(name: str, eager: Callable[..., Tensor], *numbers: float) -> Operator
     row = _row(name, eager, lambda make: [values(make), *numbers], 5)
     # Under Triton 3.6, libdevice's sine and cosine reduce huge arguments in an array on the stack.
     stack_bytes = 32 if name == "cos" else 0
-    return dataclasses.replace(row, budget=dataclasses.replace(_ALONE, stack_bytes=stack_bytes))
+    budget = dataclasses.replace(_ALONE, stack_bytes=stack_bytes)
+    return dataclasses.replace(row, budget=budget, ulps=_ULPS.get(name, row.ulps))
 
 
 def _last_axis(make: Maker) -> list[Any]:
@@ -125,6 +127,8 @@ WORKLOADS = [
         _unary("gelu", _tanh_gelu),
         variant="tanh",
         ours=functools.partial(triton_ops.gelu, approximate="tanh"),
+        # It rounds its cubic, and the tail magnifies that.
+        ulps=(200, 200),
     ),
     _unary("gaussian", _gaussian, 1.5),
     _unary("laplacian_of_gaussian", _laplacian_of_gaussian, 1.5),

@@ -1,5 +1,7 @@
 """The unary operators' errors over their whole domains."""
 
+import dataclasses
+
 import mpmath
 import numpy as np
 import pytest
@@ -8,21 +10,11 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import triton_ops
-from tests.accuracy import UNARY, every_finite, float32_sweep, worst_errors
+from tests.accuracy import UNARY, every_finite, float32_sweep, unary_of, worst_errors
 from tests.support import INF, NAN, launches, tensor
+from triton_ops.perf.workloads import select
 
 every_operator = pytest.mark.parametrize("name", UNARY)
-
-# Units in the last place, for the value and the gradient. These leave room for a GPU's `exp2`,
-# which may be two units off. The tanh form of GELU rounds its cubic, and the tail magnifies that.
-FLOAT32_BOUNDS = dict.fromkeys(UNARY, (6, 8)) | {
-    "relu": (0, 0),
-    "relu6": (0, 0),
-    "abs": (0, 0),
-    "gelu": (10, 24),
-    "silu": (6, 24),
-    "gelu_tanh": (200, 200),
-}
 
 
 @every_operator
@@ -49,7 +41,7 @@ def test_the_plain_path_is_within_one_unit_too(name, dtype):
 def test_float32_from_subnormals_to_the_largest(name):
     with launches(2):
         worst = worst_errors(name, float32_sweep(2**16))
-    for (error, _), bound in zip(worst, FLOAT32_BOUNDS[name], strict=True):
+    for (error, _), bound in zip(worst, UNARY[name].ulps, strict=True):
         assert error <= bound, worst
 
 
@@ -138,6 +130,23 @@ LIMITS = {
 }
 
 
+def limits_of(unary):
+    """Rounding to float32 turns what the reference gives far out into its limits."""
+    far = np.array([-1e100, 1e100])
+    return torch.tensor([*unary.value(far), *unary.gradient(far)]).float().tolist()
+
+
+def test_a_row_alone_exposes_a_naive_formula(monkeypatch):
+    def naive_mish(x):
+        return x * torch.tanh(torch.log(1 + x.exp()))
+
+    (row,) = select(["silu"])
+    mish = dataclasses.replace(row, variant="mish", ours=naive_mish, eager=torch.nn.functional.mish)
+    monkeypatch.setitem(UNARY, "mish", unary_of(mish))
+    (error, _), _ = worst_errors("mish", torch.tensor([-17.0]))
+    assert error > 1e6
+
+
 @every_operator
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -147,5 +156,5 @@ def test_infinities_give_the_limits_and_nan_stays(name, dtype, backend):
         value = UNARY[name].ours(x)
     (gradient,) = torch.autograd.grad(value.sum(), x)
     found = torch.cat([value[:2], gradient[:2], value[2:]])
-    wanted = tensor([*LIMITS[name], NAN], dtype)
+    wanted = tensor([*(LIMITS.get(name) or limits_of(UNARY[name])), NAN], dtype)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)

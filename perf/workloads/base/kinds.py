@@ -171,6 +171,9 @@ class Operator(Workload):
     elements: Callable[..., int] | None = None
     # False for a straight-through gradient, which is not the value's derivative.
     smooth: bool = True
+    # For an elementwise function of one tensor: the float32 errors allowed in the value and the
+    # gradient, in units in the last place. A GPU's `exp2` alone may be two units off.
+    ulps: tuple[float, float] = (6, 8)
 
     def implementations(self) -> list[str]:
         return ["ours", "eager", "compiled", *self.rivals]
