@@ -1,15 +1,15 @@
 """What every operator promises, checked on every row of the workload table."""
 
-import re
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import triton_ops
+from tests.products import fp32_precision
 from tests.support import DEVICE, FLOATS, far_apart, launches, recordings_made, relaid
 from triton_ops._runtime import replay
-from triton_ops.perf.workloads import all_workloads
+from triton_ops._runtime.torch_compat import keep_gpu_busy
+from triton_ops.perf.workloads import all_workloads, select
 from triton_ops.perf.workloads.base.kinds import SMALL, TINY, Maker, Operator
 from triton_ops.perf.workloads.base.tolerances import assert_matches
 
@@ -202,6 +202,13 @@ def test_the_backward_pass_uses_the_forward_passes_backend(row):
         trial.run("backward")
 
 
+# These have no PyTorch operator to go to under a transform.
+REFUSE_TRANSFORMS = {"fake_quant_min_max", "roi_align"} | {
+    f"{way}_{layout}" for way in ("to", "from") for layout in ("nc1hwc0", "fractal_nz")
+}
+PYTORCH_REFUSES = {("embedding_bag", "jvp"), ("lstm_cell", "vmap")}
+
+
 @every_operator
 @pytest.mark.parametrize("transform", ["grad", "jvp", "vmap"])
 def test_transforms_are_right_or_refuse(row, transform):
@@ -215,10 +222,65 @@ def test_transforms_are_right_or_refuse(row, transform):
             return torch.func.jvp(function, leaves, tuple(map(torch.cos, leaves)))[1]
         return torch.func.vmap(function)(*(torch.stack([leaf, 0.75 * leaf]) for leaf in leaves))
 
-    try:
-        found = run(ours(row, TINY))
-    except (NotImplementedError, RuntimeError) as error:
-        if not re.search("torch.func|functorch|vmap|forward.mode", str(error)):
-            raise
-    else:
-        assert_matches(found, run(reference(row, TINY)), torch.float64)
+    with triton_ops.use_backend("auto"):
+        if row.name in REFUSE_TRANSFORMS:
+            with pytest.raises(RuntimeError, match=r"torch\.func|functorch"):
+                run(ours(row, TINY))
+            return
+        try:
+            wanted = run(reference(row, TINY))
+        except (NotImplementedError, RuntimeError) as error:
+            # Ours then runs the same operator of PyTorch's.
+            assert (row.name, transform) in PYTORCH_REFUSES, error  # noqa: PT017
+            with pytest.raises(type(error)):
+                run(ours(row, TINY))
+            return
+        assert_matches(run(ours(row, TINY)), wanted, torch.float64)
+
+
+@pytest.mark.parametrize("label", ["xlogy:rows", "softmax", "cross_entropy", "max_pool2d"])
+def test_compiles_through_inductor(label):
+    # Unlike `aot_eager`, Inductor holds each operator to its fake's strides. With only our
+    # operators in the graph, it needs no C++ compiler.
+    torch._dynamo.reset()
+    row = select([label])[0]
+    trial = ours(row, TINY, torch.float32)
+    trial.inputs = [relaid(value, "transposed") for value in trial.inputs]
+    trial.function = torch.compile(trial.function, fullgraph=True, backend="inductor")
+    with launches():
+        found = trial.run_all()
+    assert_matches(found, reference(row, TINY, torch.float32).run_all(), torch.float32)
+
+
+@pytest.mark.parametrize("row", [row for row in FIRST_ROWS if row.flops], ids=lambda row: row.label)
+def test_products_with_tf32_on(row):
+    backends = torch.backends
+    wanted = reference(row, TINY, torch.float32).run_all()
+    with (
+        fp32_precision(backends.cudnn.conv, "tf32"),
+        fp32_precision(backends.cuda.matmul, "tf32"),
+        launches(),
+    ):
+        found = ours(row, TINY, torch.float32).run_all()
+    # TF32 has the precision of float16.
+    assert_matches(found, wanted, torch.float16)
+
+
+@every_operator
+@pytest.mark.gpu
+@pytest.mark.unchecked
+def test_launches_follow_the_current_stream(row):
+    wanted = ours(row, SMALL, torch.float32).run_all()
+    trial, stream = ours(row, SMALL, torch.float32), torch.cuda.Stream()
+    leaves = [t.detach() for t in trial.inputs if wants_gradient(t)]
+    values = [t.clone() for t in leaves]
+    for leaf in leaves:
+        leaf.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        # A launch on the default stream would overtake these copies, and read zeros.
+        keep_gpu_busy(10**8)
+        torch._foreach_copy_(leaves, values)
+        found = trial.run_all()
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
