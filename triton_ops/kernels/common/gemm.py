@@ -22,9 +22,20 @@ def at_least_one(steps: tl.tensor) -> tl.tensor:
 
 
 @jit
+def nearest_tf32(x: tl.tensor) -> tl.tensor:
+    """Round float32 to TF32's 10 bits of mantissa, ties away from zero, as `cvt.rna` does."""
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    # A GPU's NaN has every bit of its mantissa set, and the carry would make it a zero.
+    return tl.where(x == x, bits, 0x7FC00000).to(tl.float32, bitcast=True)
+
+
+@jit
 def multiply_add(
     total: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
+    if PRECISION == "tf32":
+        # Tensor cores drop the low 13 bits, which would shrink every product by 7e-4 on average.
+        a, b = nearest_tf32(a), nearest_tf32(b)
     return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
 
 

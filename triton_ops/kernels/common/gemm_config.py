@@ -28,7 +28,8 @@ _CONFIGS = {
         _config(256, 128, 64, 8, 3),
         _config(128, 128, 32, 4, 5),
     ],
-    "tf32": [_config(128, 128, 32, 8, 3), _config(128, 64, 32, 4, 3), _config(128, 128, 16, 8, 4)],
+    # Operands pass through registers to be rounded, and a depth of 32 would take over 128 of them.
+    "tf32": [_config(128, 128, 16, 8, 4), _config(128, 64, 32, 4, 3), _config(128, 128, 32, 8, 3)],
     "float32": [_config(64, 64, 16, 4, 3), _config(128, 64, 16, 8, 3), _config(64, 64, 32, 8, 2)],
     "float64": [_config(32, 32, 16, 4, 3)],
 }
