@@ -6,7 +6,7 @@ VENV ?= .venv$(if $(TORCH),-$(TORCH))
 BIN = $(VENV)/bin
 PYTEST = -m pytest -q -n auto --dist loadgroup $(ARGS)
 
-.PHONY: demo test test-oldest lint audit figures gpu-check
+.PHONY: demo test test-oldest lint audit figures model gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -29,6 +29,9 @@ audit: $(VENV)/.test
 figures: $(VENV)/.test
 	$(BIN)/python -m triton_ops.perf audit --page docs/figures.md $(ARGS)
 
+model: $(VENV)/.perf
+	$(BIN)/python -m triton_ops.perf model $(ARGS)
+
 # Installs nothing, so that it runs on a GPU machine with no network.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m triton_ops.perf gpu-check $(ARGS)
@@ -37,7 +40,7 @@ gpu-check:
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet uv
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/uv
+$(VENV)/.demo $(VENV)/.perf $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]' \
 		$(if $(TORCH),'torch==$(TORCH).*')
 	touch $@

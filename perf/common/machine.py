@@ -34,6 +34,10 @@ class Spread(NamedTuple):
         )
         return cls(median, low, high)
 
+    def fields(self, clock: str) -> dict[str, float]:
+        """As a row of results names them: `wall_us`, `wall_p25` and `wall_p75`."""
+        return {f"{clock}_{part}": value for part, value in self._asdict().items()}
+
 
 class Peak:
     bytes = 0
@@ -46,6 +50,22 @@ class Cpu:
     def times(self, prepare: Action, run: Action, budget: float) -> tuple[Spread, Spread | None]:
         """Wall time, and the device's own time, of `run`, repeated for about `budget` seconds."""
         return self._repeated(prepare, lambda: self._wall(run), budget), None
+
+    def step_times(self, run: Action, budget: float) -> tuple[Spread, Spread]:
+        """Wall time of `run`, and the time until it returns. The caches stay warm."""
+        host: list[float] = []
+
+        def measure() -> float:
+            start = time.perf_counter()
+            run()
+            host.append(time.perf_counter() - start)
+            self.synchronize()
+            return time.perf_counter() - start
+
+        return self._repeated(self.synchronize, measure, budget), Spread.of(host[1:])
+
+    def synchronize(self) -> None:
+        """Wait for the work that is queued on the device."""
 
     def copy_bandwidth(self) -> float:
         """Bytes read and written per second by a copy far larger than any cache."""
@@ -94,6 +114,9 @@ class Gpu(Cpu):
         wall = self._repeated(prepare, lambda: self._wall(run), budget / 2)
         return wall, self._repeated(prepare, lambda: self._kernel(run, wall.p75), budget / 2)
 
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
     def _wall(self, run: Action) -> float:
         # Reading evicts the inputs and leaves no dirty lines for `run` to write back.
         self._larger_than_cache.sum()
@@ -132,6 +155,10 @@ class Gpu(Cpu):
 
     def release(self) -> None:
         torch.cuda.empty_cache()
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def this_machine() -> Cpu:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import multiprocessing
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +19,43 @@ Result = TypeVar("Result")
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class ProcessDied(Exception):
+    """A process ended without sending its result."""
+
+
+def in_new_process(
+    function: Callable[[Task], Result], task: Task, deadline: float = math.inf
+) -> Result:
+    """Run one task in a process of its own, which is killed at `deadline` with a `TimeoutError`."""
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise TimeoutError
+    context = multiprocessing.get_context("spawn")
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=_send_result, args=(function, task, writer))
+    process.start()
+    writer.close()
+    try:
+        if not reader.poll(None if seconds == math.inf else seconds):
+            raise TimeoutError
+        result = reader.recv()
+        # It may still have to write its caches and stop its own workers.
+        process.join(5)
+        return result
+    except EOFError:
+        process.join()
+        raise ProcessDied(f"its process ended with status {process.exitcode}") from None
+    finally:
+        process.kill()
+        process.join()
+        reader.close()
+
+
+def _send_result(function: Callable[[Task], Result], task: Task, writer: Connection) -> None:
+    # Ctrl-C reaches the parent too, which ends this process and reports.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    writer.send(function(task))
 
 
 class Workers:

@@ -26,7 +26,10 @@ def _size(machine: Cpu) -> int:
 
 
 def reference(workload: Workload, machine: Cpu) -> None:
-    """Element by element on a ragged input, and by the norm on a large one, where kinks flip."""
+    """Compare with float64: each element of a small input, and the norm of a large one.
+
+    In a large input, rounding puts a few elements on the other side of a kink such as ReLU's.
+    """
     in_all_dtypes = isinstance(workload, Operator) and not workload.variant
     cases = [(SMALL, dtype) for dtype in (FLOATS if in_all_dtypes else workload.dtypes[:1])]
     for size, dtype in dict.fromkeys(

@@ -1,4 +1,4 @@
-"""Makes the most of a few minutes on a GPU: the most valuable part first, saved as it goes."""
+"""Runs the checks, timings and tuning within a time limit, saving after each part."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ from triton_ops.perf.common.results import Row, environment, write_json
 from triton_ops.perf.common.workers import Workers
 from triton_ops.perf.gpu.checks import run_check
 from triton_ops.perf.gpu.search import search
+from triton_ops.perf.model.report import run_models
+from triton_ops.perf.model.timing import Options
+from triton_ops.perf.model.training import Model
 from triton_ops.perf.sweep.report import run_sweep
 from triton_ops.perf.sweep.timing import Case, Sweep, default_sizes
 from triton_ops.perf.workloads.base.kinds import Operator, Workload
@@ -30,20 +33,23 @@ HEADLINE = (
         "transformer_step",
     ),
 )
-# The share of the time by which each part must be over. What one leaves goes to the next.
+# When each part must end, as a share of the time limit. Unused time goes to the next part.
 _ENDS = {
-    "reference": 0.35,
-    "repeatable": 0.4,
-    "huge": 0.45,
-    "graph": 0.5,
-    "compiled": 0.6,
-    "sweep": 0.75,
-    "search": 0.95,
+    "reference": 0.3,
+    "repeatable": 0.34,
+    "huge": 0.38,
+    "graph": 0.42,
+    "compiled": 0.5,
+    "sweep": 0.6,
+    "model": 0.82,
+    "search": 0.96,
 }
 
 
-def gpu_check(workloads: Sequence[Workload], out: Path, *, seconds: float, jobs: int) -> bool:
-    """Says whether all that ran passed. With no GPU it is a rehearsal, at small sizes."""
+def gpu_check(
+    workloads: Sequence[Workload], models: Sequence[Model], out: Path, *, seconds: float, jobs: int
+) -> bool:
+    """Return whether all that ran passed. With no GPU it is a rehearsal, at small sizes."""
     start, machine = time.monotonic(), this_machine()
     on_gpu = machine.device.type == "cuda"
     if not on_gpu:
@@ -63,8 +69,8 @@ def gpu_check(workloads: Sequence[Workload], out: Path, *, seconds: float, jobs:
         write_json(out / "gpu-check.json", "gpu_check", report)
 
     with Workers(jobs) as workers:
-        for name, labels in _subjects(workloads).items():
-            rows, left = _checked(name, labels, workers, deadlines[name])
+        for name, labels in _labels_by_check(workloads).items():
+            rows, left = _run_check_on(name, labels, workers, deadlines[name])
             report["checks"] += rows
             report["not_reached"] += [{"check": name, "workload": label} for label in left]
             save()
@@ -90,6 +96,10 @@ def gpu_check(workloads: Sequence[Workload], out: Path, *, seconds: float, jobs:
             Sweep(machine, seconds=0.05, skipped=["compiled"]), cases, out, deadlines["sweep"]
         )
 
+        trained = run_models(
+            models, Options(seconds=0.5), machine.device, out, deadline=deadlines["model"]
+        )
+
         architecture = report["environment"]["architecture"]
         path = (tuning.TABLES if on_gpu else out) / f"{architecture}.json"
         winners = tuning.read_table(architecture)
@@ -103,13 +113,13 @@ def gpu_check(workloads: Sequence[Workload], out: Path, *, seconds: float, jobs:
                 )
     console.print(f"search: {len(report['search'])} configurations in {path}. The rest is in {out}")
     # A kernel that crashes or hangs its worker shows only as a check with no answer.
-    unproved = [row["workload"] for row in report["not_reached"] if row["check"] == "reference"]
-    if unproved:
-        console.print(f"Run these again, unchecked so far: {' '.join(unproved)}", style="red")
-    return swept and not unproved and not any(row["error"] for row in report["checks"])
+    unchecked = [row["workload"] for row in report["not_reached"] if row["check"] == "reference"]
+    if unchecked:
+        console.print(f"Run these again, unchecked so far: {' '.join(unchecked)}", style="red")
+    return swept and trained and not unchecked and not any(row["error"] for row in report["checks"])
 
 
-def _subjects(workloads: Sequence[Workload]) -> dict[str, list[str]]:
+def _labels_by_check(workloads: Sequence[Workload]) -> dict[str, list[str]]:
     """The labels for each check. One row of each operator comes before a second of any."""
     firsts = list({w.name: w for w in reversed(workloads)}.values())[::-1]
     everything = list(dict.fromkeys(w.label for w in (*firsts, *workloads)))
@@ -124,7 +134,7 @@ def _subjects(workloads: Sequence[Workload]) -> dict[str, list[str]]:
     }
 
 
-def _checked(
+def _run_check_on(
     name: str, labels: list[str], workers: Workers, deadline: float
 ) -> tuple[list[Row], list[str]]:
     """The rows of one check, and the labels that there was no time for."""
@@ -140,7 +150,7 @@ def _checked(
             rows.append(row)
             labels = [label for label in labels if label != row["workload"]]
             if re.search(r"CUDA error|Error \[CUDA\]", row["error"] or ""):
-                # The fault has spoilt that worker's context, and would fail all its later tasks.
+                # A CUDA error is sticky, and would fail every later task of that worker.
                 workers.stop()
                 restart = True
                 break

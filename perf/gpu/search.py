@@ -41,12 +41,12 @@ def search(
 ) -> Iterator[Row]:
     """A row for each `Tunable` that there was time for, with its `winner` and every time."""
     on_gpu = machine.device.type == "cuda"
-    contests = []
-    for name, (workload, dtype) in _users(workloads).items():
+    groups = []
+    for name, (workload, dtype) in _workloads_by_tunable(workloads).items():
         tunable, size = TUNABLES[name], workload.real_size if on_gpu else SMALL
         current = tunable.on(machine.device)
         configs = [current, *(each for each in tunable.candidates if each != current)]
-        contests.append(
+        groups.append(
             [
                 Attempt(name, each, workload.label, dtype, size)
                 for each in configs[: None if on_gpu else 2]
@@ -55,25 +55,25 @@ def search(
     if on_gpu:
         # The workers fill Triton's cache on disk, and must have left the GPU before the timing.
         halfway = (time.monotonic() + deadline) / 2
-        list(workers.map(_compile, [each for contest in contests for each in contest], halfway))
+        list(workers.map(_compile, [each for attempts in groups for each in attempts], halfway))
         workers.stop()
-    for contest in contests:
+    for attempts in groups:
         if time.monotonic() < deadline:
-            yield _decided(contest, machine)
+            yield _pick_fastest(attempts, machine)
 
 
-def _users(workloads: Sequence[Workload]) -> dict[str, tuple[Workload, torch.dtype]]:
+def _workloads_by_tunable(workloads: Sequence[Workload]) -> dict[str, tuple[Workload, torch.dtype]]:
     """The first workload and dtype that consults each `Tunable` with candidates."""
     users: dict[str, tuple[Workload, torch.dtype]] = {}
     consulted: list[Tunable] = []
     on = Tunable.on
 
-    def noting(tunable: Tunable, device: torch.device) -> Config:
+    def recording_use(tunable: Tunable, device: torch.device) -> Config:
         consulted.append(tunable)
         return on(tunable, device)
 
-    # Overriding nothing empties the caches of plans, which would not ask again.
-    with use_backend("triton"), patched([(Tunable, "on", noting)]), overridden({}):
+    # An empty override clears the cached plans, which would not read their `Tunable` again.
+    with use_backend("triton"), patched([(Tunable, "on", recording_use)]), overridden({}):
         for workload in workloads:
             for dtype in reversed(workload.dtypes):
                 workload.trial("ours", Maker(workload.real_size, dtype, "meta")).run_all()
@@ -84,15 +84,15 @@ def _users(workloads: Sequence[Workload]) -> dict[str, tuple[Workload, torch.dty
 
 
 def _compile(attempt: Attempt) -> None:
-    # `_decided` meets any failure again, and reports it.
+    # Any failure happens again in `_pick_fastest`, which reports it.
     with contextlib.suppress(Exception), attempt.trial(this_machine().device) as trial:
         trial.run_all()
 
 
-def _decided(contest: Sequence[Attempt], machine: Cpu) -> Row:
+def _pick_fastest(attempts: Sequence[Attempt], machine: Cpu) -> Row:
     wanted: list[torch.Tensor] = []
     tried: list[Row] = []
-    for attempt in contest:
+    for attempt in attempts:
         try:
             with attempt.trial(machine.device) as trial:
                 found = trial.run_all()
@@ -106,8 +106,8 @@ def _decided(contest: Sequence[Attempt], machine: Cpu) -> Row:
     winner = best if best["us"] < _MARGIN * tried[0]["us"] else tried[0]
     times = [each | {"us": None} if "error" in each else each for each in tried]
     return {
-        "tunable": contest[0].tunable,
-        "workload": contest[0].label,
+        "tunable": attempts[0].tunable,
+        "workload": attempts[0].label,
         "winner": winner["config"],
         "tried": times,
     }

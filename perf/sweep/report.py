@@ -9,18 +9,24 @@ from pathlib import Path
 
 from triton_ops.perf.common import plots
 from triton_ops.perf.common.display import console, progress, table
-from triton_ops.perf.common.results import Row, environment, write_csv, write_json
-from triton_ops.perf.sweep.timing import OUT_OF_MEMORY, Case, Sweep, break_even
+from triton_ops.perf.common.results import (
+    OUT_OF_MEMORY,
+    Row,
+    environment,
+    what_is_timed,
+    write_csv,
+    write_json,
+)
+from triton_ops.perf.sweep.timing import Case, Sweep, break_even, is_faster
 
 
 def run_sweep(sweep: Sweep, cases: Sequence[Case], out: Path, deadline: float = math.inf) -> bool:
-    """Says whether ours was right wherever it ran. `deadline` is on `time.monotonic`."""
-    on_gpu = sweep.backend == "triton"
+    """Return whether ours was right wherever it ran. `deadline` is on `time.monotonic`."""
     about = environment(sweep.machine.device) | {
         "backend": sweep.backend,
         "copy_bytes_per_second": sweep.bandwidth,
     }
-    timed = "Triton kernels" if on_gpu else "the plain PyTorch path, not the kernels (no GPU)"
+    timed = what_is_timed(sweep.machine.device)
     title = f"Timed: {timed}, on {about['device']}"
     rows: list[Row] = []
 
@@ -43,8 +49,8 @@ def run_sweep(sweep: Sweep, cases: Sequence[Case], out: Path, deadline: float = 
             save(complete=True)
     finally:
         if rows:
-            _show(rows, title)
             plots.sweeps(rows, title, out)
+            _show(rows, title)
             console.print(f"Wrote sweep.json, sweep.csv and plots to {out}")
     return all(
         row["error"] in (None, OUT_OF_MEMORY) for row in rows if row["implementation"] == "ours"
@@ -58,9 +64,7 @@ def _show(rows: Sequence[Row], title: str) -> None:
         key = row["workload"], row["dtype"]
         largest[key] = max(largest.get(key, 0), row["elements"])
     shown = [row for row in totals if row["elements"] == largest[row["workload"], row["dtype"]]]
-    ours = {
-        (r["workload"], r["dtype"]): r["wall_us"] for r in shown if r["implementation"] == "ours"
-    }
+    ours = {(r["workload"], r["dtype"]): r for r in shown if r["implementation"] == "ours"}
     wins = {
         (each["workload"], each["dtype"], each["rival"]): each["elements"]
         for each in break_even(rows)
@@ -71,6 +75,9 @@ def _show(rows: Sequence[Row], title: str) -> None:
         key, name = (row["workload"], row["dtype"]), row["implementation"]
         rival, start = name != "ours" and key in ours, wins.get((*key, name))
         rate = f"{row['tflops']:.3g} TF/s" if row["tflops"] else _percent(row["bandwidth_share"])
+        verdict = ""
+        if rival:
+            verdict = f"{start:,}" if start else "never" if is_faster(row, ours[key]) else "tie"
         lines.append([
             "" if rival else f"{key[0]} {key[1]} {row['elements']:,}",
             name + ("" if row["accurate"] else " (inexact)"),
@@ -78,17 +85,17 @@ def _show(rows: Sequence[Row], title: str) -> None:
             f"{row['kernel_us']:,.0f}" if row["kernel_us"] else "",
             rate,
             f"{row['peak_bytes'] / 2**20:,.1f}" if row["peak_bytes"] else "",
-            f"{row['wall_us'] / ours[key]:.2f}×" if rival else "",
-            (f"{start:,}" if start else "never") if rival else "",
+            f"{row['wall_us'] / ours[key]['wall_us']:.2f}×" if rival else "",
+            verdict,
         ])  # fmt: skip
     columns = [
         "workload, largest size",
         "run by",
         "wall µs",
         "kernel µs",
-        "of copy",
+        "share of copy bandwidth",
         "peak MiB",
-        "our gain",
+        "our speed-up",
         "we win from",
     ]
     table(title, columns, lines, left=2)

@@ -15,12 +15,13 @@ from torch import Tensor
 from triton_ops._runtime.backend import use_backend
 from triton_ops._runtime.dtypes import short_name
 from triton_ops.perf.common.machine import Cpu, Spread
-from triton_ops.perf.common.results import Row
+from triton_ops.perf.common.results import Row, describe_error
 from triton_ops.perf.workloads.base.kinds import Maker, Operator, Trial, Workload
 from triton_ops.perf.workloads.base.steps import Step
 from triton_ops.perf.workloads.base.tolerances import allowed_error, relative_error
 
-OUT_OF_MEMORY = "out of memory"
+# Two times that differ by less than this share are a tie.
+_TIE = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,19 +63,21 @@ class Sweep:
             try:
                 with use_backend(self.backend):
                     reference = reference or self._trial(case, "eager", widened=True).run_all()
-                    found = self._measured(case, name, reference)
+                    found = self._measure(case, name, reference)
             except ImportError:
                 self._skipped.add(name)
                 found = []
             except Exception as error:
-                found = [{"elements": case.size, "phase": "total", "error": _described(error)}]
+                found = [{"elements": case.size, "phase": "total", "error": describe_error(error)}]
             yield from (row | each for each in found)
             gc.collect()
             self.machine.release()
 
     def _repeats_a_size(self, case: Case) -> bool:
         """A model's shapes come in steps, so two sizes may ask for the same inputs."""
-        with use_backend("torch"):
+        elements = case.size
+        # A size that cannot be built fails again in `rows`, which reports it.
+        with use_backend("torch"), contextlib.suppress(Exception):
             elements = case.workload.trial("ours", Maker(case.size, case.dtype, "meta")).elements
         key = (case.workload.label, case.dtype, elements)
         repeated = key in self._done
@@ -97,12 +100,12 @@ class Sweep:
         make = Maker(case.size, case.dtype, self.machine.device, widened=widened)
         return case.workload.trial("eager" if name == "flag_gems" else name, make)
 
-    def _measured(self, case: Case, name: str, reference: Sequence[Tensor]) -> list[Row]:
+    def _measure(self, case: Case, name: str, reference: Sequence[Tensor]) -> list[Row]:
         if name == "compiled":
             torch.compiler.reset()
         # On the CPU the meter is a dispatch mode, under which nothing would be compiled.
         metered = name != "compiled" or self.backend == "triton"
-        with _running(name):
+        with _activate(name):
             with self.machine.peak_memory() if metered else contextlib.nullcontext() as peak:
                 trial = self._trial(case, name)
                 results = trial.run_all()
@@ -113,7 +116,7 @@ class Sweep:
             del results
             times = {phase: self._times(trial, phase) for phase in trial.phases}
         walls, kernels = zip(*times.values(), strict=True)
-        times["total"] = _added(walls), _added(kernels) if kernels[0] else None
+        times["total"] = _sum_of(walls), _sum_of(kernels) if kernels[0] else None
         common = {
             "elements": trial.elements,
             "error": None,
@@ -133,20 +136,19 @@ class Sweep:
     def _figures(
         self, workload: Workload, trial: Any, phase: str, wall: Spread, kernel: Spread | None
     ) -> Row:
-        row: Row = {"phase": phase}
-        for clock, spread in (("wall", wall), ("kernel", kernel)):
-            row |= {f"{clock}_{part}": spread and getattr(spread, part) for part in Spread._fields}
+        row: Row = {"phase": phase, **wall.fields("wall")}
+        row |= kernel.fields("kernel") if kernel else dict.fromkeys(wall.fields("kernel"))
         seconds = (kernel or wall).us / 1e6
         counted = getattr(workload, "counted", trial.phases)
-        floored = phase == ("total" if len(counted) == len(trial.phases) else counted[0])
-        row["bandwidth_share"] = trial.floor / seconds / self.bandwidth if floored else None
+        has_floor = phase == ("total" if len(counted) == len(trial.phases) else counted[0])
+        row["bandwidth_share"] = trial.floor / seconds / self.bandwidth if has_floor else None
         flops = getattr(workload, "flops", None)
         products = {"forward": 1, "backward": 2, "total": 3}
         row["tflops"] = flops and flops(*trial.inputs) * products[phase] / seconds / 1e12
         return row
 
 
-def _running(implementation: str) -> contextlib.AbstractContextManager[Any]:
+def _activate(implementation: str) -> contextlib.AbstractContextManager[Any]:
     if implementation == "flag_gems":
         import flag_gems
 
@@ -154,29 +156,28 @@ def _running(implementation: str) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _added(spreads: Sequence[Any]) -> Spread:
+def _sum_of(spreads: Sequence[Any]) -> Spread:
     return Spread(*map(sum, zip(*spreads, strict=True)))
 
 
-def _described(error: Exception) -> str:
-    text = str(error).strip()
-    if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in text:
-        return OUT_OF_MEMORY
-    return f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
+def is_faster(row: Row, other: Row) -> bool:
+    """Whether one row's wall time is less than another's, beyond the noise of both."""
+    upper, lower = row.get("wall_p75", row["wall_us"]), other.get("wall_p25", other["wall_us"])
+    return row["wall_us"] * (1 + _TIE) < other["wall_us"] and upper < lower
 
 
 def break_even(rows: Sequence[Row]) -> list[Row]:
-    """For each rival, the smallest size at and beyond which our wall time is less, or `None`."""
-    walls: dict[tuple[str, str, str], dict[int, float]] = {}
+    """For each rival, the smallest size at and beyond which ours is faster, or `None`."""
+    totals: dict[tuple[str, str, str], dict[int, Row]] = {}
     for row in rows:
         if row["phase"] == "total" and not row["error"]:
             key = (row["workload"], row["dtype"], row["implementation"])
-            walls.setdefault(key, {})[row["elements"]] = row["wall_us"]
+            totals.setdefault(key, {})[row["elements"]] = row
     found = []
-    for (workload, dtype, rival), theirs in walls.items():
-        ours, start = walls.get((workload, dtype, "ours"), {}), None
+    for (workload, dtype, rival), theirs in totals.items():
+        ours, start = totals.get((workload, dtype, "ours"), {}), None
         for size in sorted(theirs.keys() & ours.keys(), reverse=True):
-            if ours[size] >= theirs[size]:
+            if not is_faster(ours[size], theirs[size]):
                 break
             start = size
         if rival != "ours":

@@ -4,6 +4,9 @@ import copy
 import csv
 import dataclasses
 import json
+import os
+import random
+import sys
 
 import pytest
 import torch
@@ -11,7 +14,10 @@ import torch
 from tests.support import DEVICE, ROOT
 from triton_ops.perf import cli
 from triton_ops.perf.cli import main
+from triton_ops.perf.common.machine import Spread
+from triton_ops.perf.common.results import SWEEP_KEY, write_json
 from triton_ops.perf.gpu.run import HEADLINE
+from triton_ops.perf.sweep.report import _show
 from triton_ops.perf.sweep.timing import break_even
 from triton_ops.perf.workloads import by_label
 from triton_ops.perf.workloads.base import shapes as models
@@ -88,6 +94,96 @@ def test_we_win_from_the_size_beyond_which_we_never_lose():
     ]
 
 
+@pytest.mark.parametrize("theirs", [(202.3, 202.2, 202.4), (210, 190, 230)])
+def test_times_within_the_noise_are_a_tie(theirs, capsys):
+    common = {"workload": "w", "dtype": "float32", "phase": "total", "elements": 100_514}
+    common |= dict.fromkeys(("error", "tflops", "bandwidth_share", "kernel_us", "peak_bytes"))
+    rows = [
+        common | {"implementation": name, "accurate": True} | Spread(*times).fields("wall")
+        for name, times in (("ours", (201.9, 201.8, 202)), ("eager", theirs))
+    ]
+    assert break_even(rows)[0]["elements"] is None
+    _show(rows, "")
+    assert " tie" in capsys.readouterr().out
+
+
+def synthetic_sweep(path, slowdown, *, workloads="abcd", complete=True):
+    """`slowdown(workload, implementation, phase)` multiplies a time of 100 µs."""
+    rows = []
+    for workload in workloads:
+        for name in ("ours", "eager", "fused", "foreach"):
+            times = {phase: 100 * slowdown(workload, name, phase) for phase in ("forward", "step")}
+            for phase, us in (times | {"total": sum(times.values())}).items():
+                key = dict(zip(SWEEP_KEY, (workload, "float32", 64, phase, name), strict=True))
+                rows.append(key | Spread(us, 0.99 * us, 1.01 * us).fields("wall"))
+    write_json(path, "sweep", {"environment": {}, "complete": complete, "rows": rows})
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "regressions"),
+    [
+        (lambda *_: 1.6, 0),
+        (lambda workload, *_: 2 if workload == "b" else 1, 0),
+        (lambda workload, name, _: 0.5 if workload == "b" and name != "ours" else 1, 0),
+        (lambda *_: random.uniform(1, 1.6), 0),
+        (lambda *key: 1.6 * (1.2 if key == ("b", "ours", "step") else 1), 1),
+        (lambda *key: 1 if key[:2] == ("b", "ours") else 0.5, 1),
+        (lambda *key: random.uniform(1, 1.6) * (3 if key[:2] == ("b", "ours") else 1), 1),
+    ],
+    ids=["busy", "burst", "rivals_luck", "jitter", "busy_slower", "quiet_slower", "jitter_slower"],
+)
+def test_the_rivals_cancel_the_machines_drift(slowdown, regressions, tmp_path, capsys):
+    random.seed(0)
+    old = synthetic_sweep(tmp_path / "old.json", lambda *_: 1)
+    assert main(["compare", old, synthetic_sweep(tmp_path / "new.json", slowdown)]) == regressions
+    out = capsys.readouterr().out
+    assert f", {regressions} regressions" in out
+    assert "total" not in out
+
+
+@pytest.mark.parametrize(("complete", "status"), [(False, 1), (True, 0)])
+def test_missing_rows_are_named_and_fail_a_sweep_that_stopped(complete, status, tmp_path, capsys):
+    old = synthetic_sweep(tmp_path / "old.json", lambda *_: 1)
+    new = synthetic_sweep(tmp_path / "new.json", lambda *_: 1, workloads="ab", complete=complete)
+    assert main(["compare", old, new]) == status
+    out = " ".join(capsys.readouterr().out.split())
+    assert f"6 rows of {old} are missing from {new}: c, d." in out
+    assert ("is incomplete" in out) == (not complete)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["sweep", "--sizes", str(2**63)],
+        ["gpu-check", "--seconds", "nan"],
+        ["audit", "--jobs", str(2**63)],
+        ["model", "--batch", "0"],
+    ],
+)
+def test_a_number_out_of_range_gets_one_line(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "must be from" in line
+
+
+def test_a_reader_that_leaves_early_causes_no_error(monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["list"]) == 141
+    assert capsys.readouterr().err == ""
+
+
+def test_the_hint_names_the_missing_package_itself(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["list"]) == 0
+    assert main(["sweep"]) == 2
+    assert capsys.readouterr().err.endswith(": pip install matplotlib\n")
+
+
 def compared(tmp_path, change):
     document = json.loads(STORED.read_text())
     changed = copy.deepcopy(document)
@@ -120,6 +216,10 @@ def test_only_a_slowing_beyond_the_noise_is_a_regression(factor, quartile, statu
         ),
         (lambda document, _: document.update(rows=[]), "share no timed row"),
         (lambda _, row: row.update(wall_us="fast"), "needs a time above 0 for 'wall_us'"),
+        (lambda _, row: row.update(error="", wall_us="fast"), "needs a time above 0"),
+        (lambda _, row: row.update(wall_p75=10**400), "needs a time above 0 for 'wall_p75'"),
+        (lambda _, row: row.update(error=0), "needs a string or null for 'error'"),
+        (lambda document, row: document["rows"].append(row), "time the same thing"),
         (lambda _, row: row.pop("dtype"), "row 1 needs a string for 'dtype'"),
     ],
 )

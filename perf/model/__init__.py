@@ -1,0 +1,1 @@
+"""Times whole training steps of the built-in models, or of a user's own."""

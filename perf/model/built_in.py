@@ -1,0 +1,128 @@
+"""The built-in models. With no GPU they are built at a size that a CPU trains in seconds."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import triton_ops
+from triton_ops import optim
+from triton_ops.perf.model.training import Model, Setup, Training
+
+_TABLES, _DENSE_FEATURES = 26, 13
+
+
+def adamw(setup: Setup, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    """Ours, or the fastest that PyTorch has."""
+    if setup.library == "ours":
+        return optim.AdamW(parameters, lr=1e-4)
+    return torch.optim.AdamW(parameters, lr=1e-4, fused=True)
+
+
+def _classifier(setup: Setup) -> Training:
+    """The README's example, whose step is all host time."""
+    library: Any = triton_ops if setup.library == "ours" else torch
+    batch = setup.batch or 3
+    model, x = nn.Linear(8, 3).to(setup.device), torch.randn(batch, 8, device=setup.device)
+    target = F.one_hot(torch.arange(batch, device=setup.device) % 3, 3).float()
+    # On a GPU, foreach is PyTorch's default.
+    options = {} if setup.library == "ours" else {"foreach": True}
+    return Training(
+        setup.compile(lambda: -library.xlogy(target, model(x).softmax(1)).mean()),
+        library.optim.Adamax(model.parameters(), lr=0.02, **options),
+        f"Linear(8, 3), xlogy, Adamax; batch {batch}",
+    )
+
+
+def _cross_entropy(library: str) -> Callable[[Tensor, Tensor], Tensor]:
+    if library == "liger":
+        from liger_kernel.transformers import LigerCrossEntropyLoss
+
+        return LigerCrossEntropyLoss()
+    return triton_ops.cross_entropy if library == "ours" else F.cross_entropy
+
+
+def _resnet50(setup: Setup) -> Training:
+    from torchvision.models import resnet50
+
+    on_gpu = setup.device.type == "cuda"
+    batch, side = setup.batch or (128 if on_gpu else 4), 224 if on_gpu else 64
+    # With every residual branch live from the start, rounding alone would part the losses.
+    model = resnet50(zero_init_residual=True).to(setup.device, memory_format=torch.channels_last)
+    images = torch.randn(batch, side, side, 3, device=setup.device).permute(0, 3, 1, 2)
+    labels = torch.randint(1000, (batch,), device=setup.device)
+    cross_entropy = _cross_entropy(setup.library)
+    if setup.library == "ours":
+        triton_ops.nn.fuse(model)
+
+    def loss() -> Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=on_gpu):
+            return cross_entropy(model(images), labels)
+
+    precision = "bfloat16 autocast" if on_gpu else "float32"
+    return Training(
+        setup.compile(loss),
+        adamw(setup, model.parameters()),
+        f"{side}×{side}, channels-last, {precision}, AdamW; batch {batch}",
+        torch.bfloat16 if on_gpu else torch.float32,
+    )
+
+
+def _perceptron(*widths: int) -> nn.Module:
+    layers = [each for pair in itertools.pairwise(widths) for each in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def _recommender(setup: Setup) -> Training:
+    """A DLRM on Criteo's 13 dense and 26 categorical features, with sparse gradients."""
+    on_gpu, ours = setup.device.type == "cuda", setup.library == "ours"
+    rows, width, batch = (2**18, 128, 8192) if on_gpu else (2**12, 16, 256)
+    batch = setup.batch or batch
+    table = triton_ops.nn.Embedding if ours else nn.Embedding
+    with setup.device:
+        tables = [table(rows, width, sparse=True) for _ in range(_TABLES)]
+        left, right = torch.triu_indices(_TABLES + 1, _TABLES + 1, offset=1)
+        bottom = _perceptron(_DENSE_FEATURES, 512, 256, width)
+        top = _perceptron(width + len(left), 512, 256, 1)
+        features, clicks = torch.randn(batch, _DENSE_FEATURES), (torch.rand(batch) < 0.25).float()
+        # The cube makes a few rows popular, as they are in real logs.
+        indices = (torch.rand(_TABLES, batch) ** 3 * rows).long().unbind()
+    model = nn.ModuleList([*tables, bottom, top])
+
+    def from_rows(looked_up: list[Tensor]) -> Tensor:
+        dense = bottom(features)
+        vectors = torch.stack([dense, *looked_up], 1)
+        pairs = (vectors @ vectors.mT)[:, left, right] / width
+        return F.binary_cross_entropy_with_logits(top(torch.cat([dense, pairs], 1))[:, 0], clicks)
+
+    options: dict[str, Any] = {"lr": 0.05, "initial_accumulator_value": 0.1}
+    optimizer: torch.optim.Optimizer
+    if ours:
+        optimizer = optim.ProximalAdagrad(model.parameters(), **options)
+        optim.step_in_backward(optimizer, model)
+    else:
+        optimizer = torch.optim.Adagrad(model.parameters(), **options)
+    # torch.compile cannot make sparse gradients, so the lookups stay outside.
+    dense_part = setup.compile(from_rows)
+    return Training(
+        lambda: dense_part([each(own) for each, own in zip(tables, indices, strict=True)]),
+        optimizer,
+        f"{_TABLES} tables of {rows:,}×{width}, Adagrad; batch {batch}",
+    )
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("classifier", _classifier, host_bound=True),
+        Model(
+            "resnet50", _resnet50, libraries=("torch", "ours", "liger"), packages=("torchvision",)
+        ),
+        Model("recommender", _recommender),
+    )
+}
