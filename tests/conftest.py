@@ -35,6 +35,11 @@ def pytest_addoption(parser):
         choices=list(TARGETS),
         help="also compile every launch of every test for this card; slow, and needs no GPU",
     )
+    parser.addoption(
+        "--rehearse-gpu",
+        action="store_true",
+        help="with no GPU, run the tests marked gpu on the CPU, which checks only their own logic",
+    )
 
 
 class CompilingChecker(Checker):
@@ -50,7 +55,9 @@ class CompilingChecker(Checker):
             compile_launch(call, self._target)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("rehearse_gpu"):
+        return
     for item in items:
         if item.get_closest_marker("gpu") and DEVICE.type != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
