@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import argparse
 import copy
-import importlib
+import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -26,8 +26,7 @@ TOLERANCE = 1e-7
 
 def load(name: str) -> nn.Module:
     if ":" in name:
-        module, function = name.split(":")
-        return getattr(importlib.import_module(module), function)()
+        return pkgutil.resolve_name(name)()
     import timm
 
     return timm.create_model(f"hf_hub:{name}", pretrained=True)
@@ -114,9 +113,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--nchw", action="store_true", help="use the default layout, not channels-last")
     add("--compiler", default="inductor", help="the backend of torch.compile, or 'none'")
     args = parser.parse_args(argv)
+    if min(args.batch, args.size, args.steps, args.repeats) < 1:
+        parser.error("--batch, --size, --steps and --repeats must be at least 1")
+    if args.compiler not in ("none", *torch.compiler.list_backends(exclude_tags=())):
+        parser.error(f"torch.compile has no backend {args.compiler!r}")
 
     layout = torch.contiguous_format if args.nchw else torch.channels_last
-    plain = load(args.model).to(device, memory_format=layout).train()
+    try:
+        plain = load(args.model).to(device, memory_format=layout).train()
+    except Exception as error:  # The user's function may raise anything.
+        cause = str(error).partition("\n")[0]
+        parser.exit(2, f"error: cannot load the model {args.model}: {cause}\n")
     fused = copy.deepcopy(plain)
     print(triton_ops.nn.fuse(fused))
     print(f"Fused places run on: {triton_ops.active_backend(device)}")

@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/sharded.py results/sharded
 
 import argparse
 import os
+import tempfile
 from pathlib import Path
 
 import torch
@@ -25,6 +26,13 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path, help="a folder to resume from and to save in")
     parser.add_argument("--steps", type=int, default=50)
     args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    try:
+        args.checkpoint.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=args.checkpoint).close()
+    except OSError as error:
+        parser.exit(2, f"error: cannot use {args.checkpoint} as a folder: {error.strerror}\n")
     if "LOCAL_RANK" not in os.environ:
         parser.error("start this with torchrun")
 
@@ -48,7 +56,12 @@ def main() -> None:
 
     first = 0
     if (args.checkpoint / ".metadata").exists():
-        dcp.load(saved := snapshot(0), checkpoint_id=args.checkpoint)
+        saved = snapshot(0)
+        try:
+            dcp.load(saved, checkpoint_id=args.checkpoint)
+        except dcp.CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            parser.exit(2, f"error: the checkpoint in {args.checkpoint} is damaged: {cause!r}\n")
         set_state_dict(
             model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
         )

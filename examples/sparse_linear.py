@@ -6,7 +6,10 @@ even ones in scikit-learn's digits, from crosses of neighbouring pixels.
 """
 
 import argparse
+import bz2
+import gzip
 import io
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +27,8 @@ from torch import Tensor, nn
 import triton_ops
 
 FEATURES = 2**20
+# Both optimizers add up squared gradients in float32, which overflows at 3e38.
+LARGEST_VALUE = 1e12
 Examples = tuple[scipy.sparse.csr_matrix, np.ndarray]
 
 # Ftrl's threshold is l1 and AdagradDA's is l1·t, so they need penalties of different sizes.
@@ -42,12 +47,20 @@ def crossed_digits() -> Examples:
 
 def hashed_svmlight(path: Path) -> Examples:
     """The larger of the file's two labels is the positive one."""
-    compressed = path.suffix in (".gz", ".bz2")
+    opener = {".gz": gzip.open, ".bz2": bz2.open}.get(path.suffix.lower(), open)
     # Reading it as text drops a byte-order mark, and mends any line ending.
-    source = str(path) if compressed else io.BytesIO(path.read_text("utf-8-sig").encode())
-    matrix, labels = load_svmlight_file(source, zero_based=True)
-    if len(set(labels)) != 2 or len(labels) < 4 or not np.isfinite([*labels, *matrix.data]).all():
-        raise ValueError("it needs two distinct labels, four examples or more, and finite values")
+    with opener(path, "rt", encoding="utf-8-sig") as file:
+        matrix, labels = load_svmlight_file(io.BytesIO(file.read().encode()), zero_based=True)
+    if len(labels) < 4:
+        raise ValueError(f"it needs four examples or more, but has {len(labels)}")
+    if len(distinct := np.unique(labels)) != 2 or not np.isfinite(distinct).all():
+        raise ValueError(f"it needs two distinct, finite labels, but has {distinct[:5].tolist()}")
+    if len(unusable := np.flatnonzero(~(abs(matrix.data) <= LARGEST_VALUE))):
+        example = np.searchsorted(matrix.indptr, unusable[0], side="right")
+        raise ValueError(
+            f"example {example} has the value {matrix.data[unusable[0]]:g}; training in float32 "
+            f"needs finite values within ±{LARGEST_VALUE:g}, so scale the features"
+        )
     columns = murmurhash3_32(matrix.indices.astype(np.int32), positive=True) % FEATURES
     hashed = scipy.sparse.csr_matrix((matrix.data, columns, matrix.indptr), (len(labels), FEATURES))
     return hashed, labels == labels.max()
@@ -88,8 +101,8 @@ def main() -> None:
         parser.error("--epochs and --batch must be at least 1")
     try:
         matrix, labels = hashed_svmlight(args.file) if args.file else crossed_digits()
-    except (OSError, OverflowError, ValueError) as error:
-        parser.error(f"cannot use {args.file} as svmlight data: {error}")
+    except (EOFError, OSError, OverflowError, ValueError, zlib.error) as error:
+        parser.exit(2, f"error: cannot use {args.file} as svmlight data: {error}\n")
     seen, held_out, seen_labels, held_out_labels = train_test_split(matrix, labels, random_state=0)
     touched = torch.from_numpy(np.unique(seen.indices)).long()
 

@@ -1,5 +1,7 @@
 """The examples run, and learn."""
 
+import bz2
+import gzip
 import os
 import re
 import runpy
@@ -54,12 +56,63 @@ def test_sparse_linear_on_a_users_file(example, tmp_path):
         assert figures(output, name)[0][1] < 0.65
     assert figures(output, "Ftrl")[-1][2] > figures(output, "Ftrl")[0][2]
 
-    path.write_text("1 3:x\n")
-    with pytest.raises(SystemExit, match="2"):
-        example("sparse_linear.py", path)
+
+SVMLIGHT = "".join(f"{i % 2} 1:0.5 {2 + i}:1\n" for i in range(40)).encode()
 
 
-def test_finetune_on_a_local_model(example, tmp_path):
+def refusal(example, capsys, *arguments):
+    """The one line with which an example stops, before it has printed anything else."""
+    with pytest.raises(SystemExit, match=r"^2$"):
+        example(*arguments)
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n")) == ("", 1)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("cut.gz", gzip.compress(SVMLIGHT)[:-20], "ended before"),
+        ("cut.bz2", bz2.compress(SVMLIGHT)[:-20], "ended before"),
+        ("garbled.gz", gzip.compress(SVMLIGHT)[:10] + bytes([255] * 40), "decompressing"),
+        ("plain.gz", SVMLIGHT, "Not a gzipped file"),
+        ("word.svm", SVMLIGHT + b"1 3:x", "could not convert"),
+        ("beyond_float32.svm", SVMLIGHT + b"1 3:1e39", "example 41 has the value 1e+39"),
+        ("square_overflows.svm", b"1 3:-1e20\n" + SVMLIGHT, "example 1 has the value -1e+20"),
+        ("nan.svm", SVMLIGHT + b"1 3:nan", "example 41 has the value nan"),
+        ("labels.svm", SVMLIGHT + b"2 3:1", "but has [0.0, 1.0, 2.0]"),
+        ("empty.svm", b"", "but has 0"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "." in value[-4:] else "",
+)
+def test_sparse_linear_names_what_is_wrong_with_a_file(
+    name, content, cause, example, capsys, tmp_path
+):
+    pytest.importorskip("sklearn")
+    (tmp_path / name).write_bytes(content)
+    assert cause in refusal(example, capsys, "sparse_linear.py", tmp_path / name)
+
+
+def test_a_file_in_place_of_the_output_folder_is_refused_before_training(example, capsys, tmp_path):
+    pytest.importorskip("transformers")
+    (file := tmp_path / "file").write_text("kept")
+    assert "takes a folder" in refusal(example, capsys, "finetune_gpt2.py", file, "--out", file)
+    assert "as a folder" in refusal(example, capsys, "sharded.py", file)
+    assert file.read_text() == "kept"
+
+
+def test_a_model_that_cannot_be_loaded_is_named(example, capsys, tmp_path):
+    pytest.importorskip("transformers")
+    (text := tmp_path / "text.txt").write_text("a")
+    (tmp_path / "config.json").write_text("{")
+    for arguments in (
+        ("finetune_gpt2.py", text, "--model", tmp_path),
+        ("fuse_resnet.py", "--model", "torch.nn:no_such_function"),
+    ):
+        assert "cannot load the model" in refusal(example, capsys, *arguments)
+
+
+def test_finetune_on_a_local_model(example, tmp_path, monkeypatch):
     transformers, tokenizers = (
         pytest.importorskip("transformers"),
         pytest.importorskip("tokenizers"),
@@ -89,6 +142,14 @@ def test_finetune_on_a_local_model(example, tmp_path):
     losses = [float(each) for each in re.findall(r"loss ([\d.]+)", output)]
     assert losses[-1] < losses[0] / 2
     assert transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(triton_ops, "cross_entropy", interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        example("finetune_gpt2.py", tmp_path / "text.txt", *options, "--out", tmp_path / "cut")
+    assert (tmp_path / "cut/model.safetensors").exists()
 
 
 def test_sharded_resumes_at_another_world_size(tmp_path):
