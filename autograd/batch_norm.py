@@ -113,6 +113,15 @@ def batch_norm_act(
     return _run(operator, x, norm, activation, residual, residual_norm, outputs)
 
 
+def run_modules(
+    x: Tensor, bn: Any, activation: str | None, residual: Any, residual_bn: Any
+) -> Tensor:
+    """`batch_norm_act` for `fuse`, which has checked the modules and the residual's shape."""
+    bn._check_input_dim(x)
+    second = None if residual_bn is None else _norm_for("batch_norm_act", "x", x, residual_bn)
+    return _run("batch_norm_act", x, norm_of(bn), activation, residual, second)
+
+
 def _norm_for(operator: str, name: str, x: Tensor, module: Any) -> Norm:
     module._check_input_dim(check_tensor(operator, name, x))
     return norm_of(module)

@@ -124,6 +124,22 @@ def test_well_known_models_train_as_before(build):
         torch.testing.assert_close(fused.eval()(x), plain.eval()(x))
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: models.mobilenet_v2(width_mult=0.1).features[:4],
+        lambda: models.mobilenet_v3_small(width_mult=0.1).features[:2],
+        lambda: timm_model("resnet10t", channels=(2, 2, 2, 2), stem_width=4, num_classes=2),
+    ],
+)
+def test_well_known_models_train_as_before_through_the_kernels(build):
+    plain, fused = pair(build().to(memory_format=torch.channels_last))
+    x = randn(4, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    with launches() as records:
+        assert_trains_alike(plain, fused, x)
+    assert [each.kernel for each in records].count("normalise_kernel") == len(fuse(fused).fused)
+
+
 def test_the_report_names_places_and_reasons():
     model = nn.Sequential(BasicBlock(3, 2, 2, projection(3, 2)), nn.BatchNorm2d(2), nn.GELU())
     assert str(fuse(model)).splitlines() == [
@@ -233,7 +249,7 @@ import sys, torch
 for path in sys.argv[1:]:
     saved = torch.load(path, weights_only=False)
     import triton_ops
-    from triton_ops.perf.checker import checked
+    from triton_ops.perf.checker.launcher import checked
     with triton_ops.use_backend("triton"), checked() as checker:
         assert torch.allclose(saved["model"](saved["x"]), saved["y"], atol=1e-6)
     print([each.kernel for each in checker.records].count("normalise_kernel"))

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 
 import pytest
 import torch
@@ -290,3 +291,166 @@ def test_unfuse_refuses_a_class_that_was_replaced_again():
         block(randn(2, 2, 2, 2))
     with pytest.raises(RuntimeError, match="replaced again after fuse"):
         unfuse(block)
+
+
+class Residual(nn.Sequential):
+    def __call__(self, x):
+        return x + super().__call__(x)
+
+
+def shifted(base):
+    return type("Shifted", (base,), {"__call__": lambda self, x: base.__call__(self, x) + 1})
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [Residual(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)), nn.ReLU()],
+        lambda: [nn.BatchNorm2d(2), shifted(nn.ReLU)()],
+        lambda: [shifted(nn.BatchNorm2d)(2), nn.ReLU()],
+        lambda: [nn.BatchNorm2d(2), shifted(nn.Identity)(), nn.ReLU()],
+    ],
+)
+def test_a_child_with_its_own_call_is_called(layers):
+    model, x = nn.Sequential(*layers()).to(DEVICE, torch.float64), randn(2, 2, 2, 2)
+    expected = model(x)
+    assert not fuse(model).fused
+    assert torch.equal(model(x), expected)
+
+
+def adds_what_was_kept(self, x):
+    y = self.a(self.body(x)).relu()
+    return y if self.extra is None else y + self.extra
+
+
+def by_a_hook(block):
+    block.body[0].register_forward_hook(lambda _, __, out: setattr(block, "extra", out))
+
+
+def by_a_pre_hook(block):
+    block.body.register_forward_pre_hook(lambda _, args: setattr(block, "extra", 3))
+
+
+class Reporter(nn.Module):
+    def forward(self, x):
+        self.parents[0].extra = x
+        return x
+
+
+def by_a_child(block):
+    block.body[0] = Reporter()
+    block.body[0].parents = [block]
+    block.body.append(nn.Tanh()).register_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize("keep", [by_a_hook, by_a_pre_hook, by_a_child])
+@pytest.mark.parametrize("after_fusing", [False, True])
+def test_an_attribute_may_be_set_during_the_forward(keep, after_fusing):
+    plain = block_with(adds_what_was_kept)
+    plain.body = nn.Sequential(nn.Tanh())
+    fused = copy.deepcopy(plain)
+    if after_fusing:
+        assert fuse(fused).fused
+    keep(plain), keep(fused)
+    if not after_fusing:
+        assert "a hook that may change it" in dict(fuse(fused).skipped)["a"]
+    for _ in range(2):
+        assert_acts_alike(plain, fused)
+        plain.extra = fused.extra = None
+
+
+def test_an_attribute_that_is_set_out_of_sight_is_an_error():
+    block = block_with(adds_what_was_kept)
+    block.body = nn.Sequential(nn.Tanh())
+    reference = weakref.ref(block)
+    block.body.register_forward_hook(lambda *_: setattr(reference(), "extra", 1))
+    fuse(block)
+    with pytest.raises(RuntimeError, match="changed extra; call unfuse"):
+        block(randn(2, 2, 2, 2))
+
+
+def residual_changed_later(self, x):
+    r = self.conv(x)
+    r += F.silu(self.a(x) + r)
+    return r
+
+
+def input_changed_later(self, x):
+    y = F.hardswish(x + self.a(x * 2))
+    x *= 3
+    return y
+
+
+def early_alias(self, x):
+    mean = self.a.running_mean[:, None, None]
+    y = self.a(self.conv(x))
+    before = mean.clone()
+    return y.relu() + before
+
+
+def a_number_is_not_changed_in_place(self, x):
+    first = second = x.shape[0]
+    second += 1
+    return self.a(x).relu() * first + second
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        residual_changed_later,
+        input_changed_later,
+        early_alias,
+        a_number_is_not_changed_in_place,
+        lambda self, x: (x.transpose(2, 3) + self.a(x)).relu().transpose(2, 3).view(-1),
+        lambda self, x: self.a(x).relu() * (-2) ** len(x),
+    ],
+)
+def test_layouts_later_writes_and_aliases(forward):
+    plain = block_with(forward)
+    fused = copy.deepcopy(plain)
+    assert bool(fuse(fused).fused) == (forward is not early_alias)
+    assert_acts_alike(plain, fused)
+
+
+def test_unpacking_too_many_values_is_still_an_error():
+    def forward(self, x):
+        _, _, length = x.shape
+        return self.a(x).relu() / length
+
+    block = block_with(forward)
+    assert fuse(block).fused
+    with pytest.raises(ValueError, match="too many values"):
+        block(randn(2, 2, 2, 2))
+
+
+def typed_at_a_prompt(*lines):
+    scope = {"torch": torch, "COUNT": 0}
+    exec("\n    ".join(["def forward(self, x):", *lines]), scope)
+    return block_with(scope["forward"])
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("if x.dtype is torch.float64: x = -x", "uses `is`"),
+        ("if self.conv.bias is not None: x = -x", "uses `is`"),
+        ("global COUNT; COUNT = 1", "assigns to a global"),
+        ("import math", "ImportError"),
+        ("with torch.no_grad(): x = -x", "`with` or `try`"),
+    ],
+)
+def test_a_forward_with_no_source_file_is_left_alone_if_in_doubt(line, reason):
+    assert reason in dict(fuse(typed_at_a_prompt(line, "return self.a(x).relu()")).skipped)["a"]
+
+
+def test_a_forward_with_no_source_file_is_fused():
+    lines = ["n, _, _, _ = x.shape", "x[0] = n", "y = self.counter(self.a(x).relu())"]
+    lines += ["return x if y is None else y"]
+    plain = typed_at_a_prompt(*lines)
+    fused = copy.deepcopy(plain)
+    assert fuse(fused).fused
+    with launches():
+        assert_acts_alike(plain, fused)
+    fused.counter = type("Silent", (nn.Module,), {"forward": lambda self, x: None})()
+    with pytest.raises(RuntimeError, match="no source file, and met None"):
+        fused(randn(2, 2, 2, 2))

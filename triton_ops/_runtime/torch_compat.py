@@ -119,6 +119,33 @@ has_global_module_hooks = _has_any_global_hook
 legacy_reduction = torch.nn._reduction.legacy_get_string
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
+# The attribute with a module's children, which is far quicker than `Module.__getattr__`.
+CHILDREN = "_modules"
+
+
+def calls_only_forward(module: Any) -> bool:
+    """Whether calling a module runs the `forward` of its class and nothing else."""
+    cls = type(module)
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+        or cls.__call__ is not torch.nn.Module.__call__
+        or cls._call_impl is not torch.nn.Module._call_impl
+    )
+
+
+def forward_hooks_within(module: Any) -> int:
+    """How many forward hooks and pre-hooks a module and its descendants have."""
+    count = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    for child in module._modules.values():
+        if child is not None:
+            count += forward_hooks_within(child)
+    return count
+
 
 # Sparse and sharded tensors. The first two take a COO tensor as it is, with its repeats.
 

@@ -7,22 +7,19 @@ The trace is made afresh on loading, so any release can load it.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
+import inspect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from triton_ops._runtime.torch_compat import (
-    BatchNormBase,
-    has_global_module_hooks,
-)
-from triton_ops.nn._fusing.bytecode import Untraceable
-from triton_ops.nn._fusing.kinds import kind_of, original_class
-from triton_ops.nn._fusing.patterns import RETURNED
-from triton_ops.nn._fusing.program import Analysis, Program, analyse
+from triton_ops._runtime.torch_compat import has_global_module_hooks
+from triton_ops.nn._fusing.kinds import method_of
+from triton_ops.nn._fusing.program import REWRITES, Program
+from triton_ops.nn._fusing.tracer import Outcome
 
 _PROGRAMS = "_fused_programs"
 # Enough for training and evaluation, each with and without a hook.
@@ -62,31 +59,23 @@ def fuse(model: nn.Module) -> FuseReport:
     """
     _check_model("fuse", model)
     names = {module: name for name, module in model.named_modules()}
-    norms = [module for module in names if isinstance(module, BatchNormBase)]
-    reasons = dict.fromkeys(norms, "no forward was seen to call it")
-    places: dict[nn.Module, Fused] = {}
-    covered = set()
-    for block in names:
-        inside = [each for each in block.modules() if each in reasons and each is not block]
-        if not inside or isinstance(block, (nn.ModuleList, nn.ModuleDict)):
+    wanted = {each: name for each, name in names.items() if isinstance(each, (*REWRITES.values(),))}
+    places, reasons, covered = dict[nn.Module, str](), dict[nn.Module, str](), set()
+    # An outer block comes last, since it knows better what became of a result returned to it.
+    for block in reversed(names):
+        inside = [each for each in block.modules() if each in wanted]
+        if not inside or not list(block.children()) or type(block).forward is nn.Module.forward:
             continue
-        try:
-            analysis = _make_fused(block)
-        except Untraceable as error:
-            reason = f"the forward of {type(block).__name__} {error}"
-            reasons |= dict.fromkeys(inside, reason)
-            continue
-        for norm, reason in analysis.reasons:
-            # An outer block knows better what became of a result that was returned to it.
-            if norm in reasons and (reason != RETURNED or reasons[norm].startswith("no forward")):
-                reasons[norm] = reason
-        for match in analysis.matches:
-            fused = [step.callee.known for step in match.norms if step.callee]
-            places.setdefault(fused[0], Fused(names.get(fused[0], ""), match.pattern))
-            covered.update(fused)
+        if isinstance(found := _make_fused(block), str):
+            reason = f"the forward of {type(block).__name__} {found}"
+            found = [([each], False, reason) for each in inside if each not in reasons]
+        for modules, fused, text in found:
+            (places if fused else reasons)[modules[0]] = text
+            covered.update(modules * fused)
+    left = [each for each in wanted if each not in covered]
     return FuseReport(
-        [places[norm] for norm in norms if norm in places],
-        [Skipped(names[n], _own_reason(n) or reasons[n]) for n in norms if n not in covered],
+        [Fused(name, places[each]) for each, name in wanted.items() if each in places],
+        [Skipped(names[m], reasons.get(m, "no forward was seen to call it")) for m in left],
     )
 
 
@@ -95,14 +84,14 @@ def unfuse(model: nn.Module) -> None:
     _check_model("unfuse", model)
     blocks = [module for module in model.modules() if hasattr(type(module), "_class_before_fuse")]
     for block in blocks:
-        if original_class(block) is type(block):
+        if "_class_before_fuse" not in vars(type(block)):
             raise RuntimeError(
                 f"unfuse: the class of a {type(block).__name__} was replaced again after fuse, "
                 "as FSDP2 and parametrizations do; undo that first"
             )
     for block in blocks:
         block.__dict__.pop(_PROGRAMS, None)
-        block.__class__ = original_class(block)
+        block.__class__ = type(block).__base__
 
 
 def _check_model(operator: str, model: object) -> None:
@@ -110,41 +99,52 @@ def _check_model(operator: str, model: object) -> None:
         raise TypeError(f"{operator}: model must be a Module, but got {type(model).__name__}")
 
 
-def _own_reason(norm: nn.Module) -> str | None:
-    kind = kind_of(norm)
-    if kind == "hooked":
-        return "it has hooks, or a forward set on the instance"
-    return None if kind == "norm" else f"it is a {type(norm).__name__}, not a plain batch norm"
-
-
-def _make_fused(block: nn.Module) -> Analysis:
-    cls = original_class(block)
+def _make_fused(block: nn.Module) -> list[Outcome] | str:
+    """The outcomes, or the end of a sentence that says why the block's forward is left alone."""
+    cls = vars(type(block)).get("_class_before_fuse", type(block))
+    if hasattr(cls, "_class_before_fuse"):
+        return "was fused, and then its class was replaced"
     if "forward" in block.__dict__:
-        raise Untraceable("is set on the instance")
+        return "is set on the instance"
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
-        raise Untraceable("belongs to a class with its own way of pickling")
-    if cls is type(block) and hasattr(cls, "_class_before_fuse"):
-        raise Untraceable("was fused, and then its class was replaced")
-    analysis = analyse(block)
-    if analysis.matches:
+        return "belongs to a class with its own way of pickling"
+    programs, found = _first_programs(block)
+    if programs[0].run is not None:
         block.__class__ = _fused_class(cls)
-        block.__dict__[_PROGRAMS] = [analysis.program]
-    return analysis
+        block.__dict__[_PROGRAMS] = programs
+    return found
 
 
-def _program_for(block: nn.Module) -> Program | None:
+def _first_programs(block: nn.Module) -> tuple[list[Program], list[Outcome] | str]:
+    """Traced before any call, since a block cannot be traced from inside `torch.compile`."""
+    forward, arity = method_of(block, "forward"), 1
+    if inspect.isfunction(forward):
+        arity = forward.__code__.co_argcount - len(forward.__defaults__ or ()) - 1
+    programs = [Program()]
+    found = programs[0].trace(block, [torch.empty(0)] * arity)
+    if programs[0].depends_on_types:  # DenseNet's layers take a tensor or a list of them.
+        programs.append(Program())
+        programs[1].trace(block, [[]] * arity)
+    return programs, found
+
+
+def _program_for(block: nn.Module, args: Sequence[Any]) -> Program | None:
     """A program that holds for the block as it is now, traced again if it has changed."""
-    for program in block.__dict__.get(_PROGRAMS, ()):
-        if program.holds(block):
+    for each in args:
+        if not isinstance(each[0] if type(each) is list and each else each, Tensor):
+            return None
+    programs = block.__dict__.get(_PROGRAMS, ())
+    for program in programs:
+        if program.arity != len(args):
+            return None
+        if program.holds(block, args):
             return program
-    if not torch.compiler.is_compiling():
-        with contextlib.suppress(Untraceable):
-            program = analyse(block).program
-            block.__dict__[_PROGRAMS] = [program, *block.__dict__.get(_PROGRAMS, ())][
-                :_PROGRAMS_KEPT
-            ]
-            return program
-    return None
+    if torch.compiler.is_compiling():
+        return None
+    program = Program()
+    program.trace(block, args)
+    block.__dict__[_PROGRAMS] = [program, *programs][:_PROGRAMS_KEPT]
+    return program
 
 
 @functools.cache
@@ -154,10 +154,9 @@ def _fused_class(base: Any) -> Any:
         # `torch.jit.trace` would not see the kernels, and global hooks would not see the modules.
         tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
         if not (kwargs or tracing or has_global_module_hooks()):
-            program = _program_for(self)
-            tensors = all(isinstance(each, Tensor) for each in args)
-            if program is not None and tensors and len(args) == program.arity:
-                return program.run(self, *args)
+            program = _program_for(self, args)
+            if program is not None and program.run is not None:
+                return program.run(None, program.objects, self, *args)
         return base.forward(self, *args, **kwargs)
 
     def __getstate__(self: nn.Module) -> Any:
@@ -168,7 +167,7 @@ def _fused_class(base: Any) -> Any:
 
     def __setstate__(self: nn.Module, state: Any) -> None:
         base.__setstate__(self, state)
-        _program_for(self)  # Now, since it cannot be traced from inside `torch.compile`.
+        self.__dict__[_PROGRAMS] = _first_programs(self)[0]
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         if type(self) is not fused:
@@ -176,11 +175,10 @@ def _fused_class(base: Any) -> Any:
         return _blank_fused, (base,), self.__getstate__()
 
     members = {each.__name__: each for each in (__getstate__, __setstate__, __reduce_ex__)}
-    members |= {"forward": forward, "_get_name": lambda self: f"Fused{base._get_name(self)}"}
+    members |= {"forward": forward, "_fused_forward": forward, "_class_before_fuse": base}
+    members |= {"_get_name": lambda self: f"Fused{base._get_name(self)}"}
     # The name stays, since sharding and offloading policies choose blocks by it.
-    fused = type(base)(
-        base.__name__, (base,), {"__module__": __name__, "_class_before_fuse": base, **members}
-    )
+    fused = type(base)(base.__name__, (base,), {"__module__": __name__, **members})
     return fused
 
 

@@ -1,1 +1,1 @@
-"""How `fuse` reads a block's `forward`, finds the patterns in it, and writes a new one."""
+"""How `fuse` traces a block's `forward` into a `torch.fx` graph, rewrites it, and runs it."""

@@ -1,78 +1,113 @@
-"""What is known of the modules and functions that a `forward` calls.
+"""What is known of the modules and functions that a `forward` calls. Each node has a kind.
 
-| Kind                | A call…                                                        |
-|---------------------|----------------------------------------------------------------|
-| `norm`              | is a batch norm that `batch_norm_act` can stand in for         |
-| `relu`, `silu`, …   | is that activation                                             |
-| `add`, `add_`       | adds two values, the latter into the first                     |
-| `identity`          | returns its argument                                           |
-| `sequence`          | calls its children in turn                                     |
-| `fresh`             | returns a new tensor, and leaves its argument alone            |
-| `read`              | looks an attribute up                                          |
-| `local`, `hooked`   | may change or return its arguments, but nothing else of theirs |
-| `unknown`           | may do anything                                                |
+`norm`, `relu` and the other activations, `add`, `add_` (in place) and `drop_path` are those steps.
+`fresh` and `convolution` return a new tensor, and leave their argument alone. `lookup`, `guard`,
+`check` and `attribute` (of a tensor) have no effect, and nor has `read`, but it may read a running
+statistic. `write`, `local` and `hooked` may change their arguments, and `unknown` may do anything.
 """
 
 from __future__ import annotations
 
+import functools
+import gc
+import operator
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 
+from triton_ops._runtime.torch_compat import BatchNormBase, calls_only_forward
 from triton_ops.autograd.batch_norm import is_plain_batch_norm
-from triton_ops.nn import activations as our_modules
+from triton_ops.nn import activations as ours
+from triton_ops.nn._fusing.python import OPERATORS
 
-ACTIVATIONS = ("relu", "relu6", "hardswish", "silu")
-
+_ACTIVATION_CLASSES = ("ReLU", "ReLU6", "Hardswish", "SiLU")
+ACTIVATIONS = tuple(map(str.lower, _ACTIVATION_CLASSES))
+NEW_TENSORS = ("fresh", "convolution", "norm", "drop_path")
 METHODS = {"relu": "relu", "relu_": "relu", "add": "add", "add_": "add_"}
-
-FUNCTIONS: dict[Any, str] = {
-    **dict.fromkeys((F.relu, F.relu_, torch.relu, torch.relu_), "relu"),
-    F.relu6: "relu6",
-    F.hardswish: "hardswish",
-    F.silu: "silu",
-    torch.add: "add",
-}
-
-_FRESH = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Linear, nn.AvgPool2d)
 
 # By `forward`, so that a subclass counts unless it has its own.
 _MODULES: dict[Any, str] = {
-    **{
-        getattr(package, name).forward: name.lower()
-        for package in (nn, our_modules)
-        for name in ("ReLU", "ReLU6", "Hardswish", "SiLU")
-    },
+    **{getattr(home, n).forward: n.lower() for home in (nn, ours) for n in _ACTIVATION_CLASSES},
+    **{cls.forward: "convolution" for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d)},
+    **{cls.forward: "fresh" for cls in (nn.ConvTranspose2d, nn.Linear, nn.AvgPool2d)},
     nn.Identity.forward: "identity",
-    nn.Sequential.forward: "sequence",
-    **{cls.forward: "fresh" for cls in _FRESH},
 }
 
 
-def original_class(module: nn.Module) -> Any:
-    """The class that a module had before `fuse`."""
+@functools.cache
+def function_kinds() -> dict[Any, str]:
+    listed = torch.overrides.get_overridable_functions()
+    kinds = dict.fromkeys((*listed[torch], *listed[F], *OPERATORS), "local")
+    kinds |= {getattr(F, name): name for name in ACTIVATIONS}
+    kinds |= dict.fromkeys((F.relu_, torch.relu, torch.relu_), "relu")
+    kinds |= dict.fromkeys((torch.add, operator.add), "add")
+    return kinds | {operator.iadd: "add_", operator.setitem: "write"}
+
+
+def kind(node: fx.Node) -> str:
+    return node.meta.get("kind", "local" if node.op.startswith("call") else node.op)
+
+
+def method_of(module: Any, name: str) -> Any:
+    """A method of the module's class as it would be without `fuse`, unless the module hides it."""
     cls = type(module)
-    return cls.__dict__.get("_class_before_fuse", cls)
+    if name == "forward" and cls.forward is getattr(cls, "_fused_forward", None):
+        cls = cls._class_before_fuse
+    return None if name in module.__dict__ else getattr(cls, name)
 
 
 def kind_of(module: Any) -> str:
     """The kind of a call to `module` as it is now. A fused `forward` asks this on every call."""
     if not isinstance(module, nn.Module):
         return "unknown"
-    if "forward" in module.__dict__:
+    if not calls_only_forward(module):
         return "hooked"
-    kind = _MODULES.get(original_class(module).forward)
-    if kind is None:
-        kind = "norm" if is_plain_batch_norm(module) else "local"
-    elif kind == "relu6" and (module.min_val != 0 or module.max_val != 6):
-        kind = "local"  # ReLU6 shares its forward with Hardtanh.
-    hooked = (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-    # These two are still called after fusing, so their hooks run as before.
-    return "hooked" if hooked and kind not in ("fresh", "local") else kind
+    found = _MODULES.get(forward := type(module).forward)
+    if found is None and is_plain_batch_norm(module):
+        return "norm"
+    if found is None:
+        return "drop_path" if timm_name(forward) == "DropPath.forward" else "local"
+    # ReLU6 shares its forward with Hardtanh.
+    return "local" if found == "relu6" and (module.min_val, module.max_val) != (0, 6) else found
+
+
+def narrowed(kind: str, are_values: list[bool], kwargs: Any) -> str:
+    """The kind of a call with these arguments. An activation may also be given `inplace`."""
+    if kind in ("add", "add_"):
+        return kind if are_values == [True, True] and not kwargs else "local"
+    fits = are_values[:1] == [True] and (kind in ACTIVATIONS or len(are_values) + len(kwargs) == 1)
+    return kind if fits or kind in ("unknown", "hooked", "write") else "local"
+
+
+def timm_name(function: Any) -> str | None:
+    """timm's layers are known by name, so that it need not be installed."""
+    from_timm = isinstance(function, FunctionType) and str(function.__module__)[:5] == "timm."
+    return function.__qualname__ if from_timm and not hasattr(function, "__wrapped__") else None
+
+
+def ends_in_norm(module: Any) -> bool:
+    """Whether a child may return a batch norm's output, for its parent to add or activate."""
+    if isinstance(module, nn.Sequential):
+        layers = [each for each in module if each is not None and type(each) is not nn.Identity]
+        return any(isinstance(each, BatchNormBase) or ends_in_norm(each) for each in layers[-1:])
+    norms = sum(isinstance(each, BatchNormBase) for each in module.modules())
+    return norms == 1 and any(True for _ in module.children())
+
+
+def reachable_from(roots: Iterable[Any]) -> set[int]:
+    """The ids of the objects that these hold, through children, hooks, closures and globals."""
+    found, pending = set(), list(roots)
+    while pending:
+        each = pending.pop()
+        if id(each) not in found and not isinstance(each, (type, ModuleType)):
+            found.add(id(each))
+            if isinstance(each, FunctionType):
+                pending += map(each.__globals__.get, each.__code__.co_names)
+                pending += [each.__closure__, each.__defaults__, each.__kwdefaults__]
+            else:
+                pending += gc.get_referents(each)
+    return found

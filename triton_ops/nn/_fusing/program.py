@@ -1,123 +1,78 @@
-"""Writes a trace back as Python, with `batch_norm_act` in place of each match."""
+"""Traces a block, applies the rewrites to its graph, and has `torch.fx` generate the code."""
 
 from __future__ import annotations
 
-import functools
-import linecache
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from torch import Tensor, nn
+from torch import fx, nn
 
-from triton_ops._runtime.dtypes import FLOATS
-from triton_ops.autograd.batch_norm import batch_norm_act
-from triton_ops.kernels.batch_norm.plan import is_channels_last
-from triton_ops.nn._fusing.kinds import kind_of
-from triton_ops.nn._fusing.patterns import Match, find_matches
-from triton_ops.nn._fusing.tracer import Step, Tracer
+from triton_ops._runtime.torch_compat import BatchNormBase
+from triton_ops.nn._fusing.batch_norm import fuse_drop_paths, fuse_norms
+from triton_ops.nn._fusing.kinds import kind
+from triton_ops.nn._fusing.python import Untraceable
+from triton_ops.nn._fusing.tracer import Outcome, Tracer
 
-
-class Program(NamedTuple):
-    """While `holds(block)`, `run(block, *tensors)` acts as `forward` on `arity` tensors."""
-
-    holds: Callable[[nn.Module], bool]
-    run: Callable[..., Any]
-    arity: int
+# The rewrites in order, each with the class of module that it looks for. A rewrite takes the
+# tracer, edits its graph in place, and yields an `Outcome` for each module that it looked at.
+REWRITES = {fuse_norms: BatchNormBase, fuse_drop_paths: BatchNormBase}
+_GENERATED: dict[str, Callable[..., Any]] = {}
 
 
-class Analysis(NamedTuple):
-    program: Program
-    matches: list[Match]
-    reasons: list[tuple[nn.Module, str]]
+class Program:
+    """`run` acts as the block's `forward` while `holds`. It is `None` where nothing is fused.
+
+    A program keeps no module, so it lets a block be freed, and shallow copies can share it.
+    """
+
+    run: Callable[..., Any] | None = None
+
+    def trace(self, block: nn.Module, args: Sequence[Any], *closed: Any) -> list[Outcome] | str:
+        """Returns the outcomes, or the end of a sentence that says why there are none."""
+        tracer = Tracer(block, args, list(closed))
+        self.objects, self.arity = tracer.objects, len(args)
+        try:
+            tracer.trace()
+        except Exception as error:
+            if len(tracer.opened) > 1:  # Only a child is at fault, so it stays a call.
+                return self.trace(block, args, *closed, tracer.known[tracer.opened[-1]])
+            self._keep_guards(tracer)
+            return str(error) if type(error) is Untraceable else f"raised {error!r} when traced"
+        else:
+            self._keep_guards(tracer)
+            _drop_unused_lookups(tracer.graph)
+            found = [outcome for rewrite in REWRITES for outcome in rewrite(tracer)]
+            if any(fused for _, fused, _ in found):
+                self.run = _generated(tracer.graph)
+            return found
+        finally:
+            vars(tracer).clear()  # A trace is full of cycles, which would keep the block alive.
+
+    def _keep_guards(self, tracer: Tracer) -> None:
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in tracer.graph.nodes:
+            if node in tracer.known or node.op == "placeholder":
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        guards = [node for node in copies if kind(node) == "guard"]
+        graph.output(tuple(copies[node] for node in guards))
+        self._guards, self._answers = _generated(graph), tuple(map(tracer.known.get, guards))
+        self.depends_on_types = any(node.target is isinstance for node in guards)
+
+    def holds(self, block: nn.Module, args: Sequence[Any]) -> bool:
+        try:
+            return self._guards(None, self.objects, block, *args) == self._answers
+        except (AttributeError, KeyError):  # A child or an attribute was removed.
+            return False
 
 
-def analyse(block: nn.Module) -> Analysis:
-    """Raises `Untraceable`."""
-    trace = Tracer(block)
-    matches, reasons = find_matches(trace.steps)
-    lines = [
-        "def holds(self):",
-        f"    return {' and '.join(trace.guards.values()) or True}",
-        f"def run({', '.join(['self', *trace.inputs])}):",
-        *(f"    {line}" for line in _body(trace.steps, matches)),
-    ]
-    scope = _HELPERS | trace.objects
-    exec(_compiled("\n".join(lines)), scope)
-    return Analysis(Program(scope["holds"], scope["run"], len(trace.inputs)), matches, reasons)
+def _drop_unused_lookups(graph: fx.Graph) -> None:
+    graph.eliminate_dead_code(lambda node: kind(node) not in ("lookup", "guard"))
 
 
-def _body(steps: Sequence[Step], matches: Sequence[Match]) -> Iterator[str]:
-    ending_at = {match.steps[-1]: match for match in matches}
-    inner = {step for match in matches for step in match.steps[:-1]}
-    statements = []
-    for step in steps[:-1]:
-        if step in ending_at:
-            statements.append((step.result, *_fused(ending_at[step])))
-        elif step not in inner:
-            statements.append((step.result, [f"{step.result} = {step.code}"], step.reads))
-    last_use = {name: i for i, (made, _, reads) in enumerate(statements) for name in (made, *reads)}
-    for i, (_, lines, _) in enumerate(statements):
-        yield from lines
-        # Tensors are freed no later than the original frees them.
-        if dead := [n for n, last in last_use.items() if last == i and n not in steps[-1].reads]:
-            yield f"del {', '.join(dead)}"
-    yield f"return {steps[-1].code}"
-
-
-def _fused(match: Match) -> tuple[list[str], tuple[str, ...]]:
-    """The lines for a match, which keep the original steps for odd inputs, and what they read."""
-    reads = (*(norm.reads[0] for norm in match.norms), *filter(None, [match.residual]))
-    modules = [norm.callee.code for norm in match.norms if norm.callee]
-    arguments = [reads[0], modules[0], f"activation={match.activation!r}"]
-    arguments += [f"residual={name}" for name in reads[1:]]
-    arguments += [f"residual_bn={code}" for code in modules[1:]]
-    condition = f"alike({reads[0]}, {reads[-1]})"
-    if match.steps[len(match.norms)].reads[0] != match.norms[0].result:
-        # A sum takes the layout of its left side, and `batch_norm_act` that of x.
-        condition += f" and is_channels_last({reads[0]}) == is_channels_last({reads[-1]})"
-    lines = [
-        f"if {condition}:",
-        f"    {match.steps[-1].result} = batch_norm_act({', '.join(arguments)})",
-        "else:",
-        *(f"    {step.result} = {step.code}" for step in match.steps),
-        f"    del {', '.join(step.result for step in match.steps[:-1])}",
-    ]
-    return lines, reads
-
-
-def _alike(x: Any, residual: Any) -> bool:
-    """Whether the two are ordinary floats, whose sum neither broadcasts nor promotes."""
-    if not _is_ordinary(x) or x.dtype not in FLOATS:
-        return False
-    return residual is x or (
-        _is_ordinary(residual) and residual.shape == x.shape and residual.dtype == x.dtype
-    )
-
-
-def _is_ordinary(value: Any) -> bool:
-    """Subclasses are left to PyTorch, since they may give its operators another meaning."""
-    return type(value) is Tensor and not value.is_nested and not value.is_mkldnn
-
-
-def _same(value: Any, constant: Any) -> bool:
-    return type(value) is type(constant) and value == constant
-
-
-_HELPERS: dict[str, Any] = {
-    "alike": _alike,
-    "batch_norm_act": batch_norm_act,
-    "is_channels_last": is_channels_last,
-    "kind_of": kind_of,
-    "operator": operator,
-    "same": _same,
-}
-
-
-@functools.cache
-def _compiled(source: str) -> CodeType:
-    name = f"<fused forward {_compiled.cache_info().currsize}>"
-    # Tracebacks and debuggers then show the lines.
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    return compile(source, name, "exec")
+def _generated(graph: fx.Graph) -> Callable[..., Any]:
+    """Blocks of one class share their code, which names nothing of theirs."""
+    _drop_unused_lookups(graph)
+    source = graph.python_code("self").src
+    if source not in _GENERATED:
+        _GENERATED[source] = type(fx.GraphModule(nn.Module(), graph)).forward
+    return _GENERATED[source]

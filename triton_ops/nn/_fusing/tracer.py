@@ -1,288 +1,279 @@
-"""Records one block's `forward` as a list of steps, and the conditions under which they hold.
+"""Traces one block's `forward` into a `torch.fx` graph, with the guards under which it holds.
 
-The code runs with stand-ins for everything that it can reach: its arguments, `self`, its globals
-and its closure. So nothing real is called or changed, and whatever it would have called, `print`
-and `random.random` included, is a step to replay. Only the block's own constants are handed over,
-each under a guard. Children stay calls, so their hooks and modes go on working.
+`fx.symbolic_trace` would run `print` and `random.random` once, and patch `nn.Module` for every
+thread. Here `self` and the globals are proxies too, so nothing real is called or changed. Only a
+module's own constants are handed over, each under a guard. Children stay calls, so that their
+hooks and modes go on working, unless they end in a batch norm.
 """
 
 from __future__ import annotations
 
 import builtins
-import functools
 import inspect
-import keyword
-import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import product
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from triton_ops.nn._fusing.bytecode import Untraceable, check_code
-from triton_ops.nn._fusing.kinds import ACTIVATIONS, FUNCTIONS, METHODS, kind_of, original_class
-from triton_ops.nn._fusing.stand_ins import Source, StandIn
+from triton_ops._runtime.torch_compat import CHILDREN, forward_hooks_within
+from triton_ops.nn._fusing import kinds
+from triton_ops.nn._fusing.python import IDENTITY_TEST, Globals, Untraceable, Value, check_syntax
 
-_SELF = "self"
-# These work on stand-ins as they are, or refuse them.
-_REAL_BUILTINS = ("enumerate", "range", "reversed", "zip")
 _ITERATORS = (nn.Sequential.__iter__, nn.ModuleList.__iter__)
+_INDEXED = [(nn.Sequential.__getitem__, int), *product([nn.ModuleList.__getitem__], [int, slice])]
+# What a rewrite did: the modules of one place, True and its pattern; or one, False and the reason.
+Outcome = tuple[list[nn.Module], bool, str]
 
 
-class Step(NamedTuple):
-    """`result = code`. `kind` is from the table in `kinds`; `callee` is the module called."""
+class Tracer(fx.proxy.GraphAppendingTracer):
+    """The graph takes `objects`, the block and its arguments. A call's first operand is its callee.
 
-    result: str
-    code: str
-    reads: tuple[str, ...]
-    kind: str
-    callee: Source | None = None
-
-
-def is_constant(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(is_constant, value))
-    return value is None or type(value) in (bool, int, float, str)
-
-
-class _Globals(dict[str, Any]):
-    def __init__(self, look_up: Callable[[str], Any]) -> None:
-        self._look_up = look_up
-
-    def __missing__(self, name: str) -> Any:
-        return self._look_up(name)
-
-
-class Tracer:
-    """Traces `block` called with one tensor for each required argument, or raises `Untraceable`.
-
-    The last of `steps` is the value returned. They, and the expressions in `guards`, name `self`,
-    the `inputs` and the `objects`.
+    `known` has the value of each lookup and guard, and `samples` what arguments and reads are now.
+    `opened` has the modules whose `forward` is being traced, and `closed` those to leave as calls.
     """
 
-    def __init__(self, block: nn.Module) -> None:
-        self.steps: list[Step] = []
-        self.guards: dict[str, str] = {}
-        self.objects: dict[str, Any] = {}
-        self._block, self._class = block, original_class(block)
-        self._self = StandIn(self, Source(_SELF, known=block))
+    def __init__(self, block: nn.Module, arguments: Sequence[Any], closed: list[Any]) -> None:
+        super().__init__(fx.Graph())
+        names = ["objects", "block", *(f"x{i}" for i in range(len(arguments)))]
+        self._objects, self._block, *self._inputs = (self.graph.placeholder(n) for n in names)
+        self.samples = dict(zip(self._inputs, arguments, strict=True))
+        self.objects: list[Any] = []
+        self.known: dict[Any, Any] = {self._objects: self.objects, self._block: block}
+        self.opened, self.closed = [self._block], closed
+        self._lacks_source = False
+        self._lookups: dict[Any, Value] = {}
+        self._called: list[fx.Node] = []  # The objects given to calls that may change anything.
 
-        forward = inspect.getattr_static(self._class, "forward")
-        if not inspect.isfunction(forward):
-            raise Untraceable("is not a Python function")
-        self._guard_method("forward", forward)
-        required = forward.__code__.co_argcount - len(forward.__defaults__ or ()) - 1
-        self.inputs = [f"x{i}" for i in range(required)]
-        try:
-            tensors = [StandIn(self, Source(name, (name,))) for name in self.inputs]
-            self.operation("{}", self._inline(forward, *tensors), kind="return")
-        except Untraceable:
-            raise
-        except Exception as error:
-            raise Untraceable(f"raised {type(error).__name__} when traced: {error}") from error
-        finally:
-            del self._self  # A cycle would keep the block alive.
+    def trace(self) -> None:
+        result = self._method(self.proxy(self._block), "forward")(*map(self.proxy, self._inputs))
+        self.graph.output(self.create_arg(result)).meta["kind"] = "return"
+        # With no source to read, `is` shows only as a value that goes unused or turns out None.
+        for node in list(self.graph.nodes) * self._lacks_source:
+            if kinds.kind(node) in ("read", "attribute", "unknown", "local", "hooked"):
+                if not node.users:
+                    raise Untraceable(f"has no source file, and perhaps {IDENTITY_TEST}")
+                with self.graph.inserting_before(node.next):
+                    found = self.record("check", operator.is_not, node, None)
+                    self.record("check", _require, found, "has no source file, and met None")
 
-    def operation(self, template: str, *operands: Any, kind: str = "local") -> StandIn:
-        sources = [self._source_of(each, lists=kind == "return") for each in operands]
-        if kind in ("add", "add_") and not all(type(each) is StandIn for each in operands):
-            kind = "local"
-        return self._record(template.format(*(each.code for each in sources)), sources, kind)
+    def proxy(self, node: fx.Node) -> Value:
+        return Value(node, self)
 
-    def attribute(self, owner: Source, name: str) -> Any:
-        plain = name.isidentifier() and not keyword.iskeyword(name)
-        code = f"{owner.code}.{name}" if plain else f"getattr({owner.code}, {name!r})"
-        if owner.code == _SELF:
-            return self._own_attribute(name, code)
-        if isinstance(owner.known, types.ModuleType):
-            return self._outside(code, getattr(owner.known, name))
-        if isinstance(owner.known, nn.Module) and owner.known._modules.get(name) is not None:
-            return StandIn(self, Source(code, known=owner.known._modules[name]))
-        if owner.reads and inspect.isroutine(getattr(Tensor, name, None)):
-            return StandIn(self, Source(code, owner.reads))
-        # A child's other attributes may change when it is called, so they are read in their turn.
-        return self._record(code, [owner], "read")
+    def iter(self, obj: Any) -> Any:
+        raise Untraceable("loops over a value known only when it runs")
 
-    def children(self, container: Source) -> list[StandIn]:
-        if getattr(type(container.known), "__iter__", None) not in _ITERATORS:
-            raise Untraceable("loops over a value known only when it runs")
-        modules, code = container.known._modules, f"{container.code}._modules"
-        self.guards[code] = f"tuple({code}) == {tuple(modules)!r}"
-        return [StandIn(self, Source(f"{code}[{k!r}]", known=v)) for k, v in modules.items()]
+    def create_arg(self, a: Any, mutable: bool = True) -> Any:
+        if type(a) is Value and a.node in self.opened:
+            raise Untraceable("passes the module itself on")
+        if type(a) is tuple:
+            return tuple(self.create_arg(each, mutable) for each in a)
+        if type(a) in (Value, slice) or _is_constant(a) or (mutable and type(a) in (list, dict)):
+            return super().create_arg(a)
+        raise Untraceable(f"passes on a {type(a).__name__} of its own making")
 
-    def item(self, container: Source, key: Any) -> Any:
-        if getattr(type(container.known), "__iter__", None) in _ITERATORS and (
-            type(key) is int or (type(key) is slice and isinstance(container.known, nn.ModuleList))
-        ):
+    def record(self, kind: str, function: Any, *args: Any) -> Value:
+        node = self.graph.call_function(function, _nodes(args))
+        node.meta["kind"] = kind
+        return self.proxy(node)
+
+    def constant(self, value: Any) -> Value:
+        self.objects += [value] * all(each is not value for each in self.objects)
+        index = list(map(id, self.objects)).index(id(value))
+        return self._look_up(operator.getitem, self._objects, index)
+
+    def _look_up(self, function: Any, *args: Any, kind: str = "lookup") -> Value:
+        if (key := (function, _nodes(args))) not in self._lookups:
+            value = function(*fx.map_arg(key[1], self._present_value))
+            self._lookups[key] = self.record(kind, function, *args)
+            self.known[self._lookups[key].node] = value
+        return self._lookups[key]
+
+    def _present_value(self, node: fx.Node) -> Any:
+        return self.known.get(node, self.samples.get(node))
+
+    def _ask(self, function: Any, *args: Any) -> Any:
+        """Answer a question now, and use the graph only while the answer stays the same."""
+        return self.known[self._look_up(function, *args, kind="guard").node]
+
+    def _outside(self, access: Any, owner: Value, name: str) -> Value:
+        if callable(value := access(self.known[owner.node], name)) or type(value) is ModuleType:
+            return self._look_up(access, owner, name)
+        self.samples[(read := self.record("read", access, owner, name)).node] = value
+        return read
+
+    def _child(self, owner: Value, name: str) -> Value:
+        child = self._look_up(operator.getitem, self._look_up(getattr, owner, CHILDREN), name)
+        self._ask(kinds.kind_of, child)
+        return child
+
+    def children(self, container: Value) -> list[Value]:
+        if getattr(type(self.known.get(container.node)), "__iter__", None) not in _ITERATORS:
+            self.iter(container)
+        names = self._ask(tuple, self._look_up(getattr, container, CHILDREN))
+        return [self._child(container, name) for name in names]
+
+    def item(self, container: Value, key: Any) -> Any:
+        method = getattr(type(self.known.get(container.node)), "__getitem__", None)
+        if method is nn.ModuleDict.__getitem__ and type(key) is str:
+            return self._child(container, key)
+        if (method, type(key)) in _INDEXED:
             return self.children(container)[key]
-        if isinstance(container.known, nn.ModuleDict) and type(key) is str:
-            return StandIn(self, Source(f"{container.code}[{key!r}]", known=container.known[key]))
-        sources = [self._source_of(StandIn(self, container)), self._source_of(key, lists=True)]
-        return self._record(f"{sources[0].code}[{sources[1].code}]", sources, "local")
+        return self.record("local", operator.getitem, container, self.create_arg(key))
 
-    def call(self, callee: Source, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if callee.code == _SELF:
-            raise Untraceable("calls itself")
-        values = sum(type(each) is StandIn for each in args)
-        unary = values == len(args) == 1 and not kwargs
-        module = callee.known if isinstance(callee.known, nn.Module) else None
-        if module is None:
-            kind = self._function_kind(callee, args, kwargs)
-        else:
-            kind = kind_of(module)
-            self.guards[callee.code] = f"kind_of({callee.code}) == {kind!r}"
-            if unary and kind == "identity":
-                return args[0]
-            if unary and kind == "sequence" and _ends_in_norm(module):
-                return functools.reduce(lambda x, child: child(x), self.children(callee), args[0])
-            kind = kind if unary else "local"
-
-        # Anything but PyTorch's own operators might change a list, which the replay would miss.
-        lists = module is None and kind != "unknown"
-        sources = [self._source_of(each, lists=lists) for each in (*args, *kwargs.values())]
-        labels = [""] * len(args) + [f"{name}=" for name in kwargs]
-        listed = ", ".join(label + each.code for label, each in zip(labels, sources, strict=True))
-        called = None if module is None else callee
-        return self._record(f"{callee.code}({listed})", [callee, *sources], kind, called)
-
-    def _function_kind(self, callee: Source, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        if callee.reads and "." in callee.code:
-            kind, args = METHODS.get(callee.code.rpartition(".")[2], "local"), (self._self, *args)
-        elif inspect.isroutine(callee.known) and callee.known in _torch_operators():
-            kind = FUNCTIONS.get(callee.known, "local")
-            self.guards[callee.code] = f"{callee.code} is {self._object(callee.known)}"
-        else:
-            return "unknown"
-        values = [type(each) is StandIn for each in args]
-        if kind in ACTIVATIONS:
-            # All that can follow the input is `inplace`.
-            fits = values[:1] == [True] and all(map(is_constant, (*args[1:], *kwargs.values())))
-        else:
-            fits = values == [True, True] and not kwargs
-        return kind if fits else "local"
-
-    def _own_attribute(self, name: str, code: str) -> Any:
-        member = inspect.getattr_static(self._class, name, None)
+    def attribute(self, owner: Value, name: str, *default: Any) -> Any:
+        known = self.known.get(owner.node)
+        member = inspect.getattr_static(type(known), name, None)
+        if isinstance(known, nn.Module) and getattr(known, CHILDREN).get(name) is not None:
+            return self._child(owner, name)
+        if isinstance(known, ModuleType) and not default:
+            return self._outside(getattr, owner, name)
+        if owner.node not in self.opened:
+            # A child's attributes may change when it is called, so they are read in their turn.
+            kind = "attribute" if known is None else "read"
+            return self.record(kind, getattr, owner, name, *self.create_arg(default))
         if hasattr(type(member), "__set__"):
             raise Untraceable(f"reads the property {name}")
-        value = getattr(self._block, name)
-        if inspect.isfunction(member) and name not in vars(self._block):
-            self._guard_method(name, member)
-            self.guards[code] = f"{name!r} not in self.__dict__"
-            return functools.partial(self._inline, member)
-        if is_constant(value):
-            # A function kept on the block may hold the block, and change it once the guards ran.
-            if any(step.kind == "unknown" and step.code.startswith("self.") for step in self.steps):
-                raise Untraceable(f"reads {name} after calling a function that may change it")
-            self.guards[code] = f"same({code}, {self._object(value)})"
-            return value
-        if self._block._modules.get(name) is value:
-            code = f"self._modules.get({name!r})"  # Far quicker than `Module.__getattr__`.
-        self.guards.setdefault(code, f"{code} is not None")
-        return self._outside(code, value)
+        if inspect.isfunction(member) and name not in vars(known):
+            return self._method(owner, name)
+        return self._own_value(owner, name, *default)
 
-    def _guard_method(self, name: str, function: Any) -> None:
-        code = f"{self._object(self._class)}.{name}"
-        self.guards[code] = f"{code} is {self._object(function)}"
+    def _own_value(self, owner: Value, name: str, *default: Any) -> Any:
+        summary, module = self._ask(_summary, owner, name), self.known[owner.node]
+        if self._called:  # Guards run first, so no call before this point may change the answer.
+            for node in self._called:
+                if isinstance(self.known.get(node), nn.Module):
+                    self._ask(forward_hooks_within, node)
+            if id(module) in kinds.reachable_from(map(self._present_value, self._called)):
+                raise Untraceable(f"reads {name} after a call or a hook that may change it")
+            now = self.record("check", _summary, owner, name)
+            same = self.record("check", operator.eq, now, self.constant(summary))
+            self.record("check", _require, same, f"found that one of its calls changed {name}")
+        value = getattr(module, name, *default)
+        fixed = _is_constant(value) or not hasattr(module, name)
+        return value if fixed else self._outside(getattr, owner, name)
 
-    def _outside(self, code: str, value: Any) -> StandIn:
-        if callable(value) or isinstance(value, types.ModuleType):
-            return StandIn(self, Source(code, known=value))
-        return self._record(code, [], "read")
+    def call(self, callee: Value, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        source: Any = callee.node
+        known, kind = self.known.get(source), "unknown"
+        is_module = isinstance(known, nn.Module)
+        is_method = kinds.kind(source) == "attribute" and source.target is getattr
+        if is_method := is_method and not source.users and len(source.args) == 2:
+            kind = kinds.METHODS.get(source.args[1], "local")
+            args = (self.proxy(source.args[0]), *args)
+        elif is_module:
+            kind = self._ask(kinds.kind_of, callee)
+        elif inspect.isroutine(known) and known in kinds.function_kinds():
+            self._ask(operator.is_, callee, self.constant(known))
+            kind = kinds.function_kinds()[known]
+        kind = kinds.narrowed(kind, [type(each) is Value for each in args], kwargs)
+        if kind == "drop_path":
+            drops = self._own_value(callee, "training") and self._own_value(callee, "drop_prob")
+            kind = kind if drops else "identity"
+        if kind == "identity":
+            return args[0]
+        if is_module and kind == "local" and known not in self.closed and kinds.ends_in_norm(known):
+            self.opened.append(source)
+            result = self._method(callee, "forward")(*args, **kwargs)
+            self.opened.pop()
+            return result
+        # Anything but PyTorch's own operators might change a list, which the graph would miss.
+        mutable = kind != "unknown" and not is_module
+        result = self.record(kind, _call, *self.create_arg((callee, *args), mutable))
+        result.node.kwargs = {key: self.create_arg(each, mutable) for key, each in kwargs.items()}
+        if is_method:
+            source.meta["kind"], result.node.args = "lookup", result.node.args[1:]
+            result.node.op, result.node.target = "call_method", source.args[1]
+        if kind in ("unknown", "hooked") or (kind == "local" and (is_module or is_method)):
+            inputs = result.node.all_input_nodes
+            self._called += [n for n in inputs if n in self.known or kinds.kind(n) == "read"]
+        return result
 
-    def _inline(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Run a method of the block on stand-ins."""
-        code = function.__code__
-        tested = check_code(code)
-        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        if not is_constant(defaults):
+    def _method(self, owner: Value, name: str) -> Any:
+        method = self._look_up(kinds.method_of, owner, name)
+        self._ask(operator.is_, method, self.constant(function := self.known[method.node]))
+        if kinds.timm_name(function) != "BatchNormAct2d.forward":
+            return partial(self._inline, function, owner)
+        # That forward is a copy of PyTorch's, followed by two children.
+        norm = partial(self.record, "norm", _call, self.constant(nn.BatchNorm2d.forward), owner)
+        return lambda x: owner.act(owner.drop(norm(x)))
+
+    def _inline(self, function: Any, owner: Value, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a method on proxies."""
+        if not inspect.isfunction(function) or inspect.isgeneratorfunction(function):
+            raise Untraceable("is not a plain Python function, or calls a generator")
+        code, defaults = function.__code__, function.__defaults__ or ()
+        tested = check_syntax(code, code.co_filename)
+        self._lacks_source |= tested is None
+        if not _is_constant((*defaults, *(function.__kwdefaults__ or {}).values())):
             raise Untraceable(f"has a default argument in {code.co_name} that is not a constant")
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        closure = [
-            types.CellType(self._outside(f"{self._object(cell)}.cell_contents", cell.cell_contents))
-            for cell in cells.values()
-        ]
-        scope = _Globals(functools.partial(self._global, function, cells.get("__class__")))
-        twin = types.FunctionType(code, scope, None, function.__defaults__, tuple(closure))
+        closure = map(self.constant, function.__closure__ or ())
+        free = [self._outside(getattr, cell, "cell_contents") for cell in closure]
+        scope, cells = Globals(partial(self._global, function, owner)), tuple(map(CellType, free))
+        twin = FunctionType(code, scope, None, defaults, cells)
         twin.__kwdefaults__ = function.__kwdefaults__
-        given = inspect.signature(twin).bind(self._self, *args, **kwargs).arguments
-        for value in map(given.get, tested):
-            if type(value) is StandIn and value._source_.code not in self.inputs:
-                raise Untraceable("uses `is` on a value known only when it runs")
-        return twin(self._self, *args, **kwargs)
+        given = inspect.signature(twin).bind(owner, *args, **kwargs).arguments
+        compared = _nodes([given.get(name) for name in tested or ()])
+        if any(isinstance(each, fx.Node) and each.op != "placeholder" for each in compared):
+            raise Untraceable(IDENTITY_TEST)
+        result = twin(owner, *args, **kwargs)
+        if len(scope) > 1 or any(map(operator.is_not, free, [c.cell_contents for c in cells])):
+            raise Untraceable("assigns to a global or nonlocal variable")
+        return result
 
-    def _global(self, function: Any, defining_class: Any, name: str) -> Any:
+    def _global(self, function: Any, owner: Value, name: str) -> Any:
         if name in function.__globals__:
-            code = f"{self._object(function.__globals__)}[{name!r}]"
-            return self._outside(code, function.__globals__[name])
-        if name in _REAL_BUILTINS:
+            return self._outside(operator.getitem, self.constant(function.__globals__), name)
+        if name in ("enumerate", "range", "reversed", "zip"):  # These work on proxies as they are.
             return getattr(builtins, name)
-        if name == "getattr":
-            return lambda owner, attribute: getattr(owner, attribute)
-        if name == "len":
-            return self._length
+        ours = {"getattr": self.attribute, "isinstance": self._is_instance, "len": self._length}
         if name == "super":
-            return functools.partial(self._super, defining_class)
-        return self._outside(self._object(getattr(builtins, name)), getattr(builtins, name))
+            return partial(self._super, function, owner)
+        return ours[name] if name in ours else self.constant(getattr(builtins, name))
+
+    def _is_instance(self, *args: Any) -> Any:
+        value, cls = _nodes(args)
+        if value in self._inputs and self.known.get(cls) in (Tensor, list):
+            return self._ask(isinstance, value, cls)
+        return self.constant(isinstance)(*args)
 
     def _length(self, value: Any) -> Any:
-        if type(value) is StandIn and value._source_.known is None:
-            return self.operation("len({})", value)
-        return len(value)
+        varies = type(value) is Value and value.node not in self.known
+        return self.record("attribute", len, value) if varies else len(value)
 
-    def _super(self, defining_class: Any, *args: StandIn) -> Any:
-        if args and args[1] is not self._self:
+    def _super(self, function: Any, owner: Value, *args: Value) -> Any:
+        if args and args[1].node is not owner.node:
             raise Untraceable("calls super() on another object")
-        after = args[0]._source_.known if args else defining_class.cell_contents
-        methods = {
-            name: functools.partial(self._inline, value)
-            for cls in reversed(self._class.__mro__[self._class.__mro__.index(after) + 1 :])
-            for name, value in vars(cls).items()
-            if inspect.isfunction(value)
-        }
-        return types.SimpleNamespace(**methods)
-
-    def _object(self, value: Any) -> str:
-        name = next((k for k, v in self.objects.items() if v is value), f"c{len(self.objects)}")
-        self.objects[name] = value
-        return name
-
-    def _source_of(self, value: Any, *, lists: bool = False) -> Source:
-        if type(value) is StandIn:
-            if value._source_.code == _SELF:
-                raise Untraceable("passes the module itself on")
-            return value._source_
-        if is_constant(value) or value is Ellipsis:
-            return Source(self._object(value))
-        if type(value) is slice:
-            brackets, items = "slice({})", [value.start, value.stop, value.step]
-        elif type(value) is tuple or (lists and type(value) is list):
-            brackets, items = "({})" if type(value) is tuple else "[{}]", list(value)
-        elif lists and type(value) is dict:
-            brackets, items = "dict([{}])", list(value.items())
-        else:
-            raise Untraceable(f"passes on a {type(value).__name__} of its own making")
-        sources = [self._source_of(each, lists=lists) for each in items]
-        code = brackets.format("".join(f"{each.code}, " for each in sources))
-        return Source(code, tuple(name for each in sources for name in each.reads))
-
-    def _record(
-        self, code: str, sources: Sequence[Source], kind: str, callee: Source | None = None
-    ) -> StandIn:
-        result = f"v{len(self.steps)}"
-        reads = tuple(name for each in sources for name in each.reads)
-        self.steps.append(Step(result, code, reads, kind, callee))
-        return StandIn(self, Source(result, (result,)))
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        after = self.known[args[0].node] if args else cells["__class__"].cell_contents
+        order = type(self.known[owner.node]).__mro__
+        members = {k: v for cls in order[: order.index(after) : -1] for k, v in vars(cls).items()}
+        return SimpleNamespace(**{k: partial(self._inline, v, owner) for k, v in members.items()})
 
 
-def _ends_in_norm(module: Any) -> bool:
-    """Such a `Sequential` is opened up, since what follows its last batch norm lies outside it."""
-    if kind_of(module) == "sequence":
-        return len(module) > 0 and _ends_in_norm(module[-1])
-    return kind_of(module) == "norm"
+def _nodes(args: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(each.node if type(each) is Value else each for each in args)
 
 
-@functools.cache
-def _torch_operators() -> frozenset[Any]:
-    listed = torch.overrides.get_overridable_functions()
-    return frozenset((*FUNCTIONS, *listed[torch], *listed[torch.nn.functional]))
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or value is ... or type(value) in (bool, int, float, str)
+
+
+def _summary(module: nn.Module, name: str) -> Any:
+    """All that a trace may assume about an attribute."""
+    value = getattr(module, name, ...)
+    return (type(value).__name__, value) if _is_constant(value) else "set"
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise RuntimeError(f"fuse: a fused forward {problem}; call unfuse on the model")
