@@ -102,7 +102,9 @@ def read_sweep(path: Path) -> Row:
         raise BadInput(f"{path} is not JSON ({error}); {_advice(path)}") from error
     if not isinstance(document, dict) or document.get("format") != "triton_ops.sweep":
         raise BadInput(f"{path} is not the result of a sweep; {_advice(path)}")
-    if document.get("version") != FORMAT_VERSION:
+    if type(document.get("version")) is not int:
+        raise BadInput(f"{path} needs a whole number for 'version'")
+    if document["version"] != FORMAT_VERSION:
         raise BadInput(
             f"{path} has format version {document.get('version')!r}, and this release reads "
             f"version {FORMAT_VERSION}; upgrade triton-ops"

@@ -15,8 +15,8 @@ Key = tuple[Any, ...]
 Rows = dict[Key, Row]
 
 _CLOCKS = ("wall", "kernel")
-# A change must exceed this many standard deviations of the rivals' changes.
-_DEVIATIONS = 3
+# A change must exceed this many standard deviations of the rivals' changes, whose tails are long.
+_DEVIATIONS = 5
 
 
 def _case(key: Key) -> Key:
@@ -31,7 +31,8 @@ class _Drift:
         self._clock = clock
         by_case: dict[Key, list[float]] = {}
         for key in before.keys() & after.keys():
-            if key[3] != "total" and (ratio := self._ratio(before[key], after[key])):
+            # Other work only ever adds time, so it disturbs the lower quartile least.
+            if key[3] != "total" and (ratio := self._ratio(before[key], after[key], "p25")):
                 by_case.setdefault(_case(key), []).append(math.log(ratio))
         self._by_case = {case: statistics.median(logs) for case, logs in by_case.items()}
         self.overall = statistics.median(self._by_case.values() or [0.0])
@@ -39,21 +40,25 @@ class _Drift:
         freedom = sum(len(logs) - 1 for logs in by_case.values())
         self.noise = math.expm1(_DEVIATIONS * math.sqrt(squares / max(freedom, 1)))
 
-    def _ratio(self, old: Row, new: Row) -> float | None:
-        was, now = (None if row["error"] else row.get(f"{self._clock}_us") for row in (old, new))
-        return now / was if was and now else None
+    def _ratio(self, old: Row, new: Row, part: str) -> float | None:
+        if any(row["error"] or row.get(f"{self._clock}_us") is None for row in (old, new)):
+            return None
+        return new[f"{self._clock}_{part}"] / old[f"{self._clock}_{part}"]
 
     def change(self, old: Row, new: Row, threshold: float) -> list[str] | None:
         """The table's cells, if our time changed by more than the machine explains."""
-        if (ratio := self._ratio(old, new)) is None:
+        ratio, lower = (self._ratio(old, new, part) for part in ("us", "p25"))
+        if ratio is None or lower is None:
             return None
         clock, margin = self._clock, 1 + max(threshold, self.noise)
         # One case's rivals may have met a burst of load, so the overall drift must agree.
         logs = (self._by_case.get(_case(sweep_key(new)), self.overall), self.overall)
         least, most = math.exp(min(logs)), math.exp(max(logs))
-        if ratio > most * margin and new[f"{clock}_p25"] > most * old[f"{clock}_p75"]:
+        above = new[f"{clock}_p25"] > most * old[f"{clock}_p75"]
+        below = new[f"{clock}_p75"] < least * old[f"{clock}_p25"]
+        if above and min(ratio, lower) > most * margin:
             drift, verdict = most, "SLOWER"
-        elif ratio < least / margin and new[f"{clock}_p75"] < least * old[f"{clock}_p25"]:
+        elif below and max(ratio, lower) < least / margin:
             drift, verdict = least, "faster"
         else:
             return None

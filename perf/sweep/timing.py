@@ -162,7 +162,8 @@ def _sum_of(spreads: Sequence[Any]) -> Spread:
 
 def is_faster(row: Row, other: Row) -> bool:
     """Whether one row's wall time is less than another's, beyond the noise of both."""
-    upper, lower = row.get("wall_p75", row["wall_us"]), other.get("wall_p25", other["wall_us"])
+    upper = row.get("wall_p75") or row["wall_us"]
+    lower = other.get("wall_p25") or other["wall_us"]
     return row["wall_us"] * (1 + _TIE) < other["wall_us"] and upper < lower
 
 

@@ -214,6 +214,7 @@ def test_only_a_slowing_beyond_the_noise_is_a_regression(factor, quartile, statu
             lambda document, _: document.update(format="triton_ops.audit"),
             "not the result of a sweep",
         ),
+        (lambda document, _: document.update(version="1"), "a whole number for 'version'"),
         (lambda document, _: document.update(rows=[]), "share no timed row"),
         (lambda _, row: row.update(wall_us="fast"), "needs a time above 0 for 'wall_us'"),
         (lambda _, row: row.update(error="", wall_us="fast"), "needs a time above 0"),
