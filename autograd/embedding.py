@@ -186,7 +186,7 @@ def _table_gradient(ctx: Any, gradients: RowGradients) -> Tensor | None:
         gradients = over_frequency(gradients)
     if ctx.sparse_table is None:
         return dense_gradient(gradients, 0, kernels)
-    if not torch.is_grad_enabled() and consumed(ctx.sparse_table(), gradients, kernels):
+    if consumed(ctx.sparse_table(), gradients, kernels):
         return None
     (values,) = first_order(
         lambda *fields: [sparse_values(RowGradients(*fields), kernels)],

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 
 import pytest
 import torch
@@ -244,7 +243,9 @@ def test_a_sparse_lookup_leaves_a_compiled_graph():
 class TestConsumers:
     @pytest.fixture
     def layer(self):
-        return triton_ops.nn.EmbeddingBag(5, 3, mode="sum", sparse=True, device=DEVICE)
+        before = CONSUMERS.copy()
+        yield triton_ops.nn.EmbeddingBag(5, 3, mode="sum", sparse=True, device=DEVICE)
+        CONSUMERS[:] = before
 
     def test_a_consumer_takes_the_place_of_the_gradient(self, layer, either_path):
         def consume(table, gradients, kernels):
@@ -255,7 +256,7 @@ class TestConsumers:
 
         twin, indices = copy.deepcopy(layer), draw(2, 4, below=5)
         weights = [torch.ones(2, 4, device=DEVICE, requires_grad=True) for _ in range(2)]
-        CONSUMERS[layer.weight] = consume
+        CONSUMERS.append(lambda table, *rest: table is layer.weight and consume(table, *rest))
         layer(indices, None, weights[0]).sum().backward()
         twin(indices, None, weights[1]).sum().backward()
         assert layer.weight.grad is None
@@ -264,20 +265,13 @@ class TestConsumers:
 
     def test_the_gradient_is_built_if_it_declines_or_the_table_is_another(self, layer):
         offers = []
-        CONSUMERS[layer.weight] = lambda *offer: bool(offers.append(offer))
+        CONSUMERS.append(lambda *offer: offer[0] is layer.weight and offers.append(offer))
         layer(index([[1]])).sum().backward()
         assert layer.weight.grad.is_sparse
         triton_ops.embedding(index([1]), layer.weight * 1, sparse=True).sum().backward()
         triton_ops.embedding(index([1]), layer.weight).sum().backward()
         assert len(offers) == 1
         assert layer.weight.grad.to_dense()[1].tolist() == [3, 3, 3]
-
-    def test_a_consumer_goes_with_its_table(self):
-        gc.collect()
-        table, before = randn(2, 2), len(CONSUMERS)
-        CONSUMERS[table] = print
-        del table
-        assert len(CONSUMERS) == before
 
 
 @on_the_cpu

@@ -6,6 +6,7 @@ import datetime
 import json
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 import pytest
@@ -236,6 +237,23 @@ def in_backward_under_fsdp2(rank, folder):
 
 
 @scenario
+def in_backward_pauses_and_notices_clipping(rank, folder):
+    for model in (DistributedDataParallel(Net(), gradient_as_bucket_view=True), sharded()):
+        optimizer = make("adamax", model.parameters())
+        handle = step_in_backward(optimizer, model)
+        with handle.accumulate():
+            model(batch(0, rank)).backward()
+        with handle.paused():
+            model(batch(5, rank)).backward()
+        model(batch(1, rank)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        with pytest.warns(UserWarning, match="were clipped"):
+            optimizer.step()
+        handle.remove()
+        assert_same_weights(model, alone("adamax", steps=range(1), micro_batches=2))
+
+
+@scenario
 def in_backward_refuses_the_module_inside_ddp(rank, folder):
     model = DistributedDataParallel(Net())
     handle = step_in_backward(make("adamax", model.parameters()), model.module)
@@ -254,6 +272,7 @@ class Counting(Launcher):
 
 def main(rank, folder):
     torch.set_num_threads(1)
+    warnings.filterwarnings("error", "step_in_backward")
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, WORLD, rank)
     outcomes = {}

@@ -144,11 +144,12 @@ def test_a_table_with_several_uses_gets_one_update(use, micro_batches, backend):
 def test_a_tables_gradient_is_never_stored():
     model, stored = built(Tables), []
     before = model.words.weight.detach().clone()
-    model.words.weight.register_post_accumulate_grad_hook(lambda p: stored.append(p.grad))
+    accumulator = torch.autograd.graph.get_gradient_edge(model.words.weight).node
+    accumulator.register_prehook(stored.extend)
     handle = step_in_backward(make("ftrl", model.parameters()), model)
     model("twice").backward()
     handle.remove()
-    assert all(each is None for each in stored)
+    assert stored == [None]
     assert not torch.equal(model.words.weight, before)
 
 

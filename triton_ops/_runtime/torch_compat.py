@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
@@ -168,3 +170,74 @@ adaptive_avg_pool2d_backward = torch.ops.aten._adaptive_avg_pool2d_backward
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+# What the optimizers and `step_in_backward` need.
+
+graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+
+def version_of(tensor: Tensor) -> int:
+    """The counter that every in-place operator advances."""
+    return tensor._version
+
+
+def storage_is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor, such as a view or the result of `detach()`, uses the same storage."""
+    # The tensor and the storage's Python object hold one reference each.
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def saved_by_autograd(leaf: Tensor) -> bool:
+    """In a leaf's gradient hook, whether a node that has not run still holds the leaf."""
+    # The Python object and the AccumulateGrad node hold one reference each.
+    return leaf._use_count() > 2  # type: ignore[attr-defined]
+
+
+def gradient_hooks(leaf: Tensor) -> tuple[list[Any], list[Any]]:
+    """The hooks that run before the gradient is accumulated, and those after, in their order."""
+    before, after = leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
+    return list(before.values()), list(after.values())
+
+
+def checkpoint_generator_name() -> str:
+    """The generator in `torch.utils.checkpoint` that brackets a non-reentrant forward pass."""
+    name = "_checkpoint_without_reentrant_generator"
+    return f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+
+
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` model whose forward pass is under way, or None."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, outside autograd. Any other tensor passes through."""
+    shard = getattr(tensor, "_local_tensor", tensor)
+    # The result of a collective has no memory until it has been waited for.
+    return shard.trigger_wait() if hasattr(shard, "trigger_wait") else shard
+
+
+def _callers_in(module_name: str) -> Iterator[dict[str, Any]]:
+    """The local variables of each call from that module that is under way, innermost first."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals.get("__name__") == module_name:
+            yield frame.f_locals
+        frame = frame.f_back
+
+
+def calling_zero_optimizer() -> tuple[Any, torch.device] | None:
+    """The process group and device of the `ZeroRedundancyOptimizer` that is calling, if one is."""
+    for variables in _callers_in("torch.distributed.optim.zero_redundancy_optimizer"):
+        if hasattr(owner := variables.get("self"), "_default_device"):
+            return owner.process_group, owner._default_device  # type: ignore[union-attr]
+    return None
+
+
+def called_for_nested_checkpoint() -> bool:
+    """Whether `torch.distributed.checkpoint` is calling, without `flatten_optimizer_state_dict`."""
+    return any(
+        "info" in variables and not variables["info"].flatten_optimizer_state_dict
+        for variables in _callers_in("torch.distributed.checkpoint.state_dict")
+    )

@@ -30,7 +30,7 @@ from triton_ops.optim.sparse import sparse_job
 from triton_ops.optim.state import Schema, Slot, State
 
 if TYPE_CHECKING:
-    from triton_ops.optim.in_backward import StepInBackward
+    from triton_ops.optim.in_backward.driver import Driver
 
 # A group, some of its parameters, and a gradient for each; or one table and its `RowGradients`.
 Work = tuple[Group, list[Tensor], list[Any]]
@@ -47,7 +47,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     #: The norm of the last step's gradients before clipping, if any group has `max_grad_norm`.
     grad_norm: Tensor | None = None
-    _in_backward: StepInBackward | None = None
+    _in_backward: Driver | None = None
     _partition: sharding.Partition | None = None
 
     def __init_subclass__(cls) -> None:
@@ -113,6 +113,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), True),
         ):
             super().load_state_dict(state_dict)
+        if self._in_backward is not None:
+            self._in_backward.after_load()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As PyTorch's. Under `step_in_backward` it also ends a step that was left unfinished."""
+        super().zero_grad(set_to_none)
+        if self._in_backward is not None:
+            self._in_backward.after_zero_grad(set_to_none)
 
     def _read_checkpoint(self, checkpoint: dict[str, Any]) -> tuple[list[Group], dict[Any, State]]:
         saved_groups, saved_state = checkpoint["param_groups"], dict(checkpoint["state"])
@@ -152,7 +160,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @never_traced
     def _step(self) -> None:
         if self._in_backward is not None:
-            self._in_backward._before_step()
+            self._in_backward.before_step()
         work = []
         for group in self.param_groups:
             parameters = group["params"]
@@ -165,7 +173,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             work.append((group, parameters, gradients))
         self._update(work)
         if self._in_backward is not None:
-            self._in_backward._after_step()
+            self._in_backward.after_step()
 
     def _update(self, work: Iterable[Work]) -> None:
         """Check everything, and only then write anything."""

@@ -14,10 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from triton_ops._runtime.torch_compat import (
-    forward_ad_enabled,
-    in_backward,
-)
+from triton_ops._runtime.torch_compat import forward_ad_enabled, in_backward, running_ddp
 from triton_ops.optim.sharding import is_sharded
 
 _watching: weakref.WeakKeyDictionary[nn.Module, list[ForwardCalls]] = weakref.WeakKeyDictionary()
@@ -46,10 +43,14 @@ class ForwardCalls:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for watchers in _watching.values():
+        for watchers in list(_watching.values()):
             watchers[:] = [each for each in watchers if each is not self]
 
+    def watches(self, parameter: Tensor) -> bool:
+        return parameter in self._modules
+
     def may_come_again(self, parameter: Tensor) -> bool:
+        """Whether another part of the parameter's gradient may follow the one now arriving."""
         modules = self._modules.get(parameter, ())
         repeated = sum(self._calls[module] for module in modules) > 1
         checkpointed = self._checkpointed.intersection(modules)
@@ -62,7 +63,7 @@ class ForwardCalls:
             self._recomputed.add(id(module))
         elif torch.is_grad_enabled():
             self._calls[id(module)] += 1
-            active = DistributedDataParallel._get_active_ddp_module()
+            active = running_ddp()
             if active is not None and not any(active is each() for each in self._wrappers):
                 raise RuntimeError(
                     "step_in_backward would update each rank from its own gradients; "

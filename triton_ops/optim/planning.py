@@ -15,13 +15,13 @@ from triton_ops._runtime.checks import check_dtype, check_tensor, check_writable
 from triton_ops._runtime.devices import capturing
 from triton_ops._runtime.dtypes import FLOATS
 from triton_ops._runtime.recording import Indirect
+from triton_ops._runtime.torch_compat import local_shard
 from triton_ops.kernels.engines.multi_tensor.batch import Batch, Entry
 from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
 from triton_ops.optim import plain
 from triton_ops.optim.guards import guard
 from triton_ops.optim.sharding import (
     Spread,
-    local,
     placed_like,
     placement_of,
     spread_of,
@@ -179,14 +179,16 @@ def prepared(
             )
         fresh[parameter] = request.schema.completed(name, parameter, state.get(parameter, {}))
     for key in request.schema.keys(parameter):
-        check_writable(name, key, local(fresh[parameter][key]))
-    check_writable(name, "a parameter", local(parameter))
+        check_writable(name, key, local_shard(fresh[parameter][key]))
+    check_writable(name, "a parameter", local_shard(parameter))
     return fresh[parameter]
 
 
 def entry_of(schema: Schema, parameter: Tensor, gradient: Any, state: State) -> Entry:
     def real(tensor: Any) -> Tensor:
-        return torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)
+        return (
+            torch.view_as_real(local_shard(tensor)) if tensor.is_complex() else local_shard(tensor)
+        )
 
     operands = [real(parameter), *(real(state[key]) for key in schema.keys(parameter))]
     gradient = gradient if gradient is None else real(gradient)
@@ -206,8 +208,8 @@ def _gathered(
     if schema.kahan:
         written += [state[COMPENSATION] for state in states if COMPENSATION in state]
     if wrapped:
-        written = list(map(local, written))
-        gradients = list(map(local, map(placed_like, gradients, parameters)))
+        written = list(map(local_shard, written))
+        gradients = list(map(local_shard, map(placed_like, gradients, parameters)))
     addresses = list(map(Tensor.data_ptr, gradients))
     everything = Indirect(written)
     everything += gradients

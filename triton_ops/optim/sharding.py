@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import sys
 from typing import Any, NamedTuple
@@ -10,9 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.torch_compat import (
-    local_shape_and_offset,
-)
+from triton_ops._runtime.torch_compat import calling_zero_optimizer, local_shape_and_offset
 from triton_ops.kernels.engines.multi_tensor.batch import Placement
 
 # The process groups over which a tensor's elements are divided.
@@ -30,12 +27,6 @@ def is_sharded(tensor: object) -> bool:
     # Importing DTensor takes a second, and nothing can be one until somebody has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Any) -> Tensor:
-    shard = getattr(tensor, "_local_tensor", tensor)
-    # The result of a collective has no memory until it has been waited for.
-    return shard.trigger_wait() if hasattr(shard, "trigger_wait") else shard
 
 
 def placed_like(tensor: Any, parameter: Any) -> Tensor:
@@ -72,20 +63,13 @@ def placement_of(parameter: Any) -> Placement:
 
 
 def enclosing_partition() -> Partition | None:
-    """The partition of the `ZeroRedundancyOptimizer` that is constructing us, if one is.
+    """The partition of the `ZeroRedundancyOptimizer` that is constructing this optimizer, if any.
 
-    It tells the optimizer that it wraps nothing of itself, and a norm over this rank's parameters
-    alone would be wrong in silence. So the call stack is the only place to learn of it.
+    ZeRO does not pass its process group to the wrapped optimizer, and clipping needs it: a norm
+    over this rank's parameters alone would be wrong. The call stack is the only place to find it.
     """
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe() if module else None
-    while module and frame:
-        if frame.f_globals is vars(module):
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, module.ZeroRedundancyOptimizer):
-                return Partition(owner.process_group, owner._default_device)
-        frame = frame.f_back
-    return None
+    found = calling_zero_optimizer()
+    return None if found is None else Partition(*found)
 
 
 def total_of(sums: list[tuple[Spread, Tensor]], partition: Partition | None) -> Tensor:
@@ -106,9 +90,11 @@ def total_of(sums: list[tuple[Spread, Tensor]], partition: Partition | None) -> 
 
 
 def _all_reduce(value: Tensor, group: Any) -> None:
-    # Offloaded parameters lie on the CPU, where a group with only NCCL cannot reach.
-    through_gpu = value.is_cpu and torch.distributed.get_backend(group) == "nccl"
-    sent = value.cuda() if through_gpu else value
+    # Offloaded parameters lie on the CPU, which a group with only NCCL cannot reach. Unlike
+    # `get_backend`, the configuration says so for a group that was made without naming a backend.
+    pairs = torch.distributed.get_backend_config(group).split(",")
+    devices = [pair.partition(":")[0] for pair in pairs]
+    sent = value if value.device.type in devices else value.to(devices[0])
     torch.distributed.all_reduce(sent, group=group)
-    if through_gpu:
+    if sent is not value:
         value.copy_(sent)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from triton_ops._runtime.checks import check_dtype, check_tensor
 from triton_ops._runtime.dtypes import FLOATS, compute_dtype
-from triton_ops.optim.sharding import local, placed_like
+from triton_ops._runtime.torch_compat import local_shard
+from triton_ops.optim.sharding import placed_like
 
 State = dict[str, Any]
 
@@ -66,7 +67,7 @@ class Schema(NamedTuple):
             _check_like(optimizer, key, saved[key], parameter)
             dtype = torch.promote_types(saved[key].dtype, self._dtype(key, parameter))
             state[key] = torch.empty_like(parameter, dtype=dtype)
-            local(state[key]).copy_(local(placed_like(saved[key].detach(), parameter)))
+            local_shard(state[key]).copy_(local_shard(placed_like(saved[key].detach(), parameter)))
         return state
 
     def _dtype(self, key: str, parameter: Tensor) -> torch.dtype:
@@ -83,7 +84,7 @@ class Schema(NamedTuple):
             raise ValueError(
                 f"{optimizer}: step must be one number, but has shape {tuple(step.shape)}"
             )
-        step = local(step).to(device, torch.promote_types(step.dtype, self.step_dtype))
+        step = local_shard(step).to(device, torch.promote_types(step.dtype, self.step_dtype))
         return step.reshape(()) if step.dim() else step
 
 

@@ -1,26 +1,37 @@
 """Lets an optimizer take the row gradients of a sparse table straight from the backward pass.
 
-Nothing is stored on the parameter, so copies and pickles of it have no consumer.
+No weak reference to a table is kept, since `torch.utils.swap_tensors` refuses a tensor with one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from triton_ops.kernels.engines.segments.gradients import RowGradients
 
-# Takes the table, its gradients from one lookup, and whether that lookup ran the kernels. Returns
-# whether it took them; if not, the backward pass builds the sparse gradient as usual.
+# Takes a table, its gradients from one lookup, and whether that lookup ran the kernels. Returns
+# whether it took them. If no consumer does, the backward pass builds the sparse gradient as usual.
 Consumer = Callable[[Tensor, RowGradients, bool], bool]
 
-# From a table, by identity, to its consumer. A consumer that holds its table keeps it alive.
-CONSUMERS = WeakIdKeyDictionary()
+CONSUMERS: list[Consumer] = []
+
+_PADDING_ROW = "_triton_ops_padding_row"
 
 
 def consumed(table: Tensor | None, gradients: RowGradients, kernels: bool) -> bool:
-    """Offer the gradients to the table's consumer, if it has one."""
-    consumer: Consumer | None = None if table is None else CONSUMERS.get(table)
-    return table is not None and consumer is not None and consumer(table, gradients, kernels)
+    """Offer the gradients to each consumer, and note the table's padding row for the optimizers."""
+    if table is None:
+        return False
+    if gradients.padding_idx >= 0:
+        setattr(table, _PADDING_ROW, gradients.padding_idx)
+    return not torch.is_grad_enabled() and any(
+        consumer(table, gradients, kernels) for consumer in CONSUMERS.copy()
+    )
+
+
+def padding_row(table: Tensor) -> int | None:
+    """The `padding_idx` of the table's last sparse lookup that had one."""
+    return getattr(table, _PADDING_ROW, None)

@@ -1,0 +1,50 @@
+"""What `step_in_backward` says when it cannot give the plain loop's weights."""
+
+SCALER = (
+    "step_in_backward cannot work with a GradScaler, which finds an overflow only after the "
+    "updates; train in bfloat16 with no scaler, or call remove()"
+)
+CLIPPING = (
+    "step_in_backward cannot clip by max_grad_norm, which needs every gradient before the first "
+    "update; set max_grad_norm=None, or use the plain loop"
+)
+DIFFERENTIABLE = "step_in_backward cannot be differentiable; use the plain loop"
+SECOND_GRADIENT = (
+    "step_in_backward: a parameter got a second gradient before optimizer.step(), and the first "
+    "has already been applied. Run every backward pass but the last inside "
+    "`with handle.accumulate():`, and a pass that must not train this model inside "
+    "`with handle.paused():`. If a trainer runs the loop, set its gradient_accumulation_steps "
+    "(accumulate_grad_batches in Lightning) to 1, or call handle.remove(). If the model has "
+    "reentrant checkpoints from another library, use PyTorch's"
+)
+STEP_WHILE_PAUSED = (
+    "step_in_backward: optimizer.step() inside `with handle.paused():` would lose the gradients "
+    "from before the block; call it outside"
+)
+GRADIENTS_CHANGED = (
+    "step_in_backward: gradients were clipped, scaled or replaced between backward() and step(). "
+    "That had no effect, since the backward pass had already applied and freed them, and a norm "
+    "taken there is wrong too. Turn the clipping off (max_grad_norm=0 in Hugging Face's Trainer, "
+    "gradient_clip_val=None in Lightning), edit gradients in a hook on each parameter, or call "
+    "handle.remove() to use the plain loop"
+)
+HYPERPARAMETERS_CHANGED = (
+    "step_in_backward: {names} changed between backward() and step(), but the backward pass had "
+    "already made its updates; set hyperparameters before backward(), and call scheduler.step() "
+    "after optimizer.step()"
+)
+NO_STEP = (
+    "step_in_backward: gradients were cleared with no optimizer.step(), but the backward pass had "
+    "already updated {count} parameters, and that cannot be undone. Run a pass that must not "
+    "train this model inside `with handle.paused():`, and skip a bad batch before backward()"
+)
+INTERRUPTED = (
+    "step_in_backward: a backward pass raised after it had updated {count} parameters, and that "
+    "cannot be undone. Training can go on; to drop that batch entirely, reload the model's and the "
+    "optimizer's checkpoints"
+)
+NOTHING_SAVED = (
+    "step_in_backward saves little memory here: most parameters had to wait for step(), since "
+    "something might still have read them. Drop retain_graph=True, and any tensors that share the "
+    "weights' memory, such as a state_dict() that is still held"
+)

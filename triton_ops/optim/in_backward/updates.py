@@ -1,0 +1,142 @@
+"""The updates of one optimizer step, from its first final gradient until `step()`."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops._runtime.torch_compat import coo_values, local_shard
+from triton_ops.kernels.engines.segments import RowGradients, dense_gradient
+from triton_ops.optim.base import FusedOptimizer, Work
+from triton_ops.optim.in_backward.late_changes import Hyperparameters, Placeholder
+from triton_ops.optim.in_backward.streams import StreamOrder
+from triton_ops.optim.options import Group
+from triton_ops.optim.sparse import rows_of
+
+# A bucket holds one twentieth of the model, which keeps the live gradients under a tenth.
+_BUCKETS = 20
+
+
+class Updates:
+    """Collects final gradients in a bucket, and applies it when it is full.
+
+    Each step has a new one, which reads `param_groups` afresh. To abandon a step, drop it.
+    """
+
+    def __init__(self, optimizer: FusedOptimizer, model_bytes: int) -> None:
+        self._optimizer, self._bucket_limit = optimizer, model_bytes / _BUCKETS
+        # By id. A parameter that is listed twice has None, and `step()` updates it twice.
+        self._groups: dict[int, Group | None] = {}
+        for group in optimizer.param_groups:
+            for key in map(id, group["params"]):
+                self._groups[key] = None if key in self._groups else group
+        self.hyperparameters = Hyperparameters(optimizer.param_groups, optimizer.defaults)
+        # The parameters whose gradient is complete; and those updated, with whether it was sparse.
+        self.final: set[Tensor] = set()
+        self.updated: dict[Tensor, bool] = {}
+        self.lookups: dict[Tensor, list[RowGradients]] = {}
+        self.placeholder: Placeholder | None = None
+        self._bucket: list[Tensor] = []
+        self._bucket_bytes = 0
+        # Sparse gradients wait for the end of the pass, as lookups do, so that both paths agree.
+        self._sparse: list[Tensor] = []
+        # For each of autograd's threads, a parameter whose later hooks have not run yet.
+        self._behind_hooks: dict[int, Tensor] = {}
+        self._bucket_streams, self._lookup_streams = StreamOrder(), StreamOrder()
+
+    def covers(self, parameter: Tensor) -> bool:
+        return self._groups.get(id(parameter)) is not None
+
+    def add(self, parameter: Tensor, *, hooks_follow: bool) -> None:
+        """Take a final gradient. If `hooks_follow`, it is not read until they have run."""
+        thread = threading.get_ident()
+        if (earlier := self._behind_hooks.pop(thread, None)) is not None:
+            self._fill_bucket(earlier)
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            self._sparse.append(parameter)
+            self._note_stream(parameter)
+        elif hooks_follow:
+            self._behind_hooks[thread] = parameter
+            self._note_stream(parameter)
+        else:
+            self._fill_bucket(parameter)
+        if self._bucket_bytes >= self._bucket_limit:
+            self._apply_bucket()
+
+    def add_lookup(self, table: Tensor, gradients: RowGradients) -> None:
+        """Keep one lookup's part of a table's gradient until the pass has made all the parts."""
+        # The weights may be a parameter, which would be updated before the table is.
+        weights = None if gradients.weights is None else gradients.weights.clone()
+        gradients = gradients._replace(values=gradients.values.resolve_neg(), weights=weights)
+        self._lookup_streams.note(table, *(t for t in gradients if isinstance(t, Tensor)))
+        self.lookups.setdefault(table, []).append(gradients)
+
+    def finish(self, tables: list[Tensor]) -> None:
+        """At the end of a pass, apply the bucket and the lookups of that pass's tables."""
+        while self._behind_hooks:
+            self._fill_bucket(self._behind_hooks.popitem()[1])
+        self._bucket += self._sparse
+        self._sparse.clear()
+        self._apply_bucket()
+        self._lookup_streams.wait()
+        for table in tables:
+            self.final.add(table)
+            self.apply([(table, _joined(self.lookups.pop(table), table.grad))])
+            table.grad = None
+
+    def leave_placeholder(self) -> None:
+        # Not on a sparse table, whose dense gradient is what the lookups avoid.
+        dense = [parameter for parameter, sparse in self.updated.items() if not sparse]
+        if dense and self.placeholder is None:
+            self.placeholder = Placeholder(min(dense, key=Tensor.numel))
+
+    def clear_applied_gradients(self) -> None:
+        """Leave a gradient on just those parameters that are still to be updated."""
+        self._bucket_streams.wait()
+        for parameter in self.updated:
+            parameter.grad = None
+
+    def apply(self, pairs: list[tuple[Tensor, Any]]) -> None:
+        """Update each parameter from its gradient. Every update of a backward pass is made here."""
+        work: dict[int, Work] = {}
+        for parameter, gradient in pairs:
+            group: Any = self._groups[id(parameter)]
+            _, parameters, gradients = work.setdefault(id(group), (group, [], []))
+            parameters.append(parameter)
+            gradients.append(gradient)
+        if work:
+            self._optimizer._update(work.values())
+            self.updated.update((p, not isinstance(g, Tensor) or g.is_sparse) for p, g in pairs)
+
+    def _fill_bucket(self, parameter: Tensor) -> None:
+        self._bucket.append(parameter)
+        self._bucket_bytes += self._note_stream(parameter)
+
+    def _note_stream(self, parameter: Tensor) -> int:
+        """Returns the gradient's bytes. The user's hook may have removed it."""
+        if (gradient := parameter.grad) is None:
+            return 0
+        memory = coo_values(gradient) if gradient.is_sparse else local_shard(gradient)
+        self._bucket_streams.note(parameter, memory)
+        return memory.nbytes
+
+    def _apply_bucket(self) -> None:
+        bucket, self._bucket, self._bucket_bytes = self._bucket, [], 0
+        self._bucket_streams.wait()
+        self.apply([(p, p.grad) for p in bucket if p.grad is not None])
+        for parameter in bucket:
+            parameter.grad = None
+
+
+def _joined(lookups: list[RowGradients], other: Tensor | None) -> RowGradients | Tensor:
+    """The sum of a table's lookups, and of what its other uses left in `.grad`."""
+    if other is not None and other.is_sparse and other.sparse_dim() == 1:
+        lookups, other = [*lookups, rows_of(other)], None
+    joined = lookups[0]
+    if len(lookups) > 1:
+        rows, terms = zip(*(each.entries() for each in lookups), strict=True)
+        joined = RowGradients(torch.cat(rows), torch.cat(terms), joined.height)
+    return joined if other is None else dense_gradient(joined).to(other.dtype).add_(other)
