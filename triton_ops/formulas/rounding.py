@@ -54,6 +54,17 @@ def stochastic_bfloat16(x: tl.tensor, bits: tl.tensor, DRAW: tl.constexpr) -> tl
 
 
 @jit
+def compensated(w: tl.tensor, error: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """w plus what rounding it to `DTYPE` dropped.
+
+    That is at most half a unit in w's last place. A larger error is from a weight that the user
+    has since overwritten, and is ignored.
+    """
+    bound = tl.abs(w) * (0.00390625 if tl.bfloat16 == DTYPE else 0.00048828125)  # 2⁻⁸ and 2⁻¹¹
+    return tl.where(tl.abs(error) <= bound, w + error, w)
+
+
+@jit
 def rounding_error(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """What storing x as `DTYPE` drops, which Kahan's summation adds back at the next step."""
     x = x.to(tl.float32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -11,12 +11,14 @@ from torch.optim.adamax import adamax
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
+from triton_ops._runtime.torch_compat import called_for_nested_checkpoint
 from triton_ops.formulas import updates
 from triton_ops.kernels.engines.multi_tensor.batch import Entry
 from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
 from triton_ops.optim.base import FusedOptimizer
+from triton_ops.optim.compatibility import DECOUPLED, drop_our_keys
 from triton_ops.optim.options import Checks, Group, Options
-from triton_ops.optim.state import Slot
+from triton_ops.optim.state import Slot, only_zero_gradients
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,6 +32,28 @@ _ADAMW_SLOTS = Slot("exp_avg"), Slot("exp_avg_sq"), Slot("max_exp_avg_sq")
 class _AdamFamily(FusedOptimizer):
     _STEP_DTYPE = torch.float32
     _TAKES_COMPLEX = True
+    _RULE_KEYS: ClassVar[tuple[str, ...]] = ("betas", "eps", "weight_decay")
+    # What PyTorch's optimizer of the same name has in each group, and ours has no use for.
+    _PYTORCH_KEYS: ClassVar[Group] = {}
+    # Those of our keywords that PyTorch's has too.
+    _SHARED_KEYS: ClassVar[tuple[str, ...]] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As PyTorch's, with group keys that let distributed checkpoints move to and from it.
+
+        `torch.distributed.checkpoint.load` requires every key of the `state_dict` that it fills.
+        So one that is about to be filled holds only the keys that every checkpoint has.
+        """
+        checkpoint = super().state_dict()
+        to_be_filled = bool(self.state) and all(
+            only_zero_gradients(each, "exp_avg") for each in self.state.values()
+        )
+        for group in checkpoint["param_groups"]:
+            if called_for_nested_checkpoint():
+                drop_our_keys(group, only_defaults=not to_be_filled, keep=self._SHARED_KEYS)
+            if not to_be_filled:
+                group.update(self._PYTORCH_KEYS)
+        return checkpoint
 
     def _check(self, group: Group, checks: Checks) -> None:
         checks.not_negative("epsilon value", group["eps"])
@@ -95,6 +119,10 @@ class AdamW(_AdamFamily):
 
     m ← β₁m + (1 − β₁)g,  v ← β₂v + (1 − β₂)g²,  w ← (1 − lr·λ)w − lr·m̂ / (√v̂ + ε)
     """
+
+    _RULE_KEYS = (*_AdamFamily._RULE_KEYS, "amsgrad")
+    _PYTORCH_KEYS: ClassVar[Group] = {DECOUPLED: True}
+    _SHARED_KEYS = ("fused",)
 
     def __init__(
         self,

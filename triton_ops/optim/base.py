@@ -17,6 +17,7 @@ from triton_ops._runtime.torch_compat import never_traced, outside_compiled_grap
 from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule, Scaling, Settings
 from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.optim import sharding
+from triton_ops.optim.compatibility import DECOUPLED, check_same_rule
 from triton_ops.optim.options import (
     DEFAULTS,
     Checks,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 Work = tuple[Group, list[Tensor], list[Any]]
 
 _gradient_of = attrgetter("grad")
+_ALL_CHECKS, _CHECKS_WITHOUT_SYNC = Checks(allow_sync=True), Checks(allow_sync=False)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -44,6 +46,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     # float32 stops counting at 2^24, and is for the rules whose checkpoints PyTorch must read.
     _STEP_DTYPE: ClassVar[torch.dtype] = torch.float64
     _TAKES_COMPLEX: ClassVar[bool] = False
+    # The hyperparameters that every checkpoint of this rule has, PyTorch's included.
+    _RULE_KEYS: ClassVar[tuple[str, ...]] = ()
 
     #: The norm of the last step's gradients before clipping, if any group has `max_grad_norm`.
     grad_norm: Tensor | None = None
@@ -59,7 +63,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}"
             )
         defaults = {**hyperparameters, **DEFAULTS, **options}
-        self._check_group(defaults, patient=True)
+        self._check_group(defaults, _ALL_CHECKS)
         super().__init__(params, defaults)
         self._planner, self._lock = Planner(), threading.Lock()
         self._partition = sharding.enclosing_partition()
@@ -91,7 +95,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         try:
-            self._check_group(param_group, patient=True)
+            self._check_group(param_group, _ALL_CHECKS)
             for parameter in param_group["params"]:
                 self._check_parameter(param_group, parameter)
         except ValueError:
@@ -99,7 +103,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As PyTorch's, but state keeps its dtype, and a checkpoint that is unfit is refused."""
+        """As PyTorch's, but state keeps its dtype, and a mismatched checkpoint is refused."""
         loaded: dict[Any, State] = {}
 
         def take_state(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -132,7 +136,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for own, saved in zip(self.param_groups, saved_groups, strict=True):
             # PyTorch's checkpoints lack our keywords, which then stay as they are.
             group = {key: own[key] for key in self.defaults if key in own} | saved
-            self._check_group(group, patient=True)
+            group.pop(DECOUPLED, None)
+            self._check_group(group, _ALL_CHECKS)
             groups.append(group)
             for parameter, index in zip(own["params"], saved["params"], strict=True):
                 self._check_parameter(group, parameter)
@@ -141,6 +146,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     state[parameter] = self._schema(group).loaded(
                         type(self).__name__, parameter, entry
                     )
+            check_same_rule(type(self).__name__, saved, self.defaults, self._RULE_KEYS)
         return groups, saved_state | state
 
     @overload
@@ -182,10 +188,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         with self._lock:
             set_grad_enabled(bool(self.defaults["differentiable"]))
             try:
-                fresh: dict[Tensor, State] = {}
-                jobs = [job for each in work for job in self._jobs(*each, fresh)]
+                new_state: dict[Tensor, State] = {}
+                jobs = [job for each in work for job in self._jobs(*each, new_state)]
                 scaling = self._scaling(jobs)
-                for parameter, state in fresh.items():
+                for parameter, state in new_state.items():
                     self.state[parameter].update(state)
                 for job in jobs:
                     job.run(scaling)
@@ -197,9 +203,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         group: Group,
         parameters: list[Tensor],
         gradients: list[Any],
-        fresh: dict[Tensor, State],
+        new_state: dict[Tensor, State],
     ) -> list[Job]:
-        self._check_group(group, patient=False)
+        self._check_group(group, _CHECKS_WITHOUT_SYNC)
         if not parameters:
             return []
         if not group["capturable"] and capturing(parameters[0].device):
@@ -208,18 +214,20 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         request, jobs = self._request(group), []
         if isinstance(gradients[0], RowGradients):
-            return [sparse_job(request, parameters[0], gradients[0], self.state, fresh)]
-        if job := self._planner.known_job(request, parameters, gradients, self.state):
+            return [sparse_job(request, parameters[0], gradients[0], self.state, new_state)]
+        if job := self._planner.cached_job(request, parameters, gradients, self.state):
             return [job]
         if any_sparse(gradients):
             pairs = list(zip(parameters, gradients, strict=True))
-            jobs = [sparse_job(request, p, g, self.state, fresh) for p, g in pairs if g.is_sparse]
+            jobs = [
+                sparse_job(request, p, g, self.state, new_state) for p, g in pairs if g.is_sparse
+            ]
             parameters = [p for p, g in pairs if not g.is_sparse]
             gradients = [g for g in gradients if not g.is_sparse]
         if parameters:
             dense = (request, parameters, gradients, self.state)
-            known = self._planner.known_job(*dense) if jobs else None
-            jobs.append(known or self._planner.new_job(*dense, fresh))
+            cached = self._planner.cached_job(*dense) if jobs else None
+            jobs.append(cached or self._planner.new_job(*dense, new_state))
         return jobs
 
     def _request(self, group: Group) -> Request:
@@ -255,7 +263,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _scaling(self, jobs: list[Job]) -> Scaling:
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         found_inf = found_inf if isinstance(found_inf, Tensor) else None
-        if all(group["max_grad_norm"] is None for group in self.param_groups):
+        for group in self.param_groups:
+            if group["max_grad_norm"] is not None:
+                break
+        else:
             return Scaling(loss_scale, found_inf)
         sums = [each for job in jobs for each in job.square_sums()]
         norm = sharding.total_of(sums, self._partition).sqrt()
@@ -265,8 +276,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.grad_norm = norm.detach().to(torch.promote_types(first.dtype, torch.float32).to_real())
         return Scaling(loss_scale, found_inf, norm)
 
-    def _check_group(self, group: Group, *, patient: bool) -> None:
-        checks = Checks(patient=patient)
+    def _check_group(self, group: Group, checks: Checks) -> None:
         checks.options(group)
         self._check(group, checks)
 

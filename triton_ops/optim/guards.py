@@ -15,7 +15,7 @@ _TensorGuards: Any = torch_compat.TensorGuards
 
 
 def guard(tensors: list[Tensor], parameters: int) -> Callable[[list[Tensor]], bool]:
-    """A function that says whether a step's tensors are still where and as they are now.
+    """A function that says whether a step's tensors are unchanged in address and layout.
 
     They are the weights, the state, the gradients and the step counts of so many `parameters`. The
     weights' addresses are in a plan's key, and the gradients' are sent at every step. A step count

@@ -44,7 +44,9 @@ def spell_out_options(constructor: Any) -> None:
     *named, last = inspect.signature(constructor).parameters.values()
     if last.kind is last.VAR_KEYWORD and last.name == "options":
         shared = [
-            inspect.Parameter(key, last.KEYWORD_ONLY, default=DEFAULTS.get(key)) for key in DEFAULTS
+            inspect.Parameter(key, last.KEYWORD_ONLY, default=default)
+            for key, default in DEFAULTS.items()
+            if all(key != each.name for each in named)
         ]
         constructor.__signature__ = inspect.Signature([*named, *shared])
 
@@ -54,17 +56,20 @@ class Conflict(ValueError, RuntimeError):
 
 
 class Checks:
-    """Checks hyperparameters in PyTorch's words. Unless `patient`, it waits for no GPU's value."""
+    """Checks hyperparameters with PyTorch's messages.
 
-    def __init__(self, *, patient: bool) -> None:
-        self._patient = patient
+    If `allow_sync` is false, it skips the checks that would read a GPU tensor.
+    """
+
+    def __init__(self, *, allow_sync: bool) -> None:
+        self._allow_sync = allow_sync
 
     def require(self, label: str, value: Any, fits: Callable[[float], bool], wanted: str) -> None:
         if isinstance(value, Tensor):
             if value.numel() != 1:
                 name = "lr" if label == "learning rate" else label
                 raise ValueError(f"Tensor {name} must be 1-element")
-            if value.is_meta or not (value.is_cpu or self._patient):
+            if value.is_meta or not (value.is_cpu or self._allow_sync):
                 return
             value = value.item()
         if not hasattr(value, "__float__") or not fits(value):
@@ -91,10 +96,8 @@ class Checks:
 
     def options(self, group: Group) -> None:
         self.not_negative("learning rate", group["lr"])
-        self.one_of("rounding", group["rounding"], ROUNDINGS)
-        if group["state_dtype"] == torch.float16:
-            raise Conflict("state_dtype cannot be float16, whose range is too narrow; use bfloat16")
-        self.one_of("state_dtype", group["state_dtype"], STATE_DTYPES)
+        if group["rounding"] not in ROUNDINGS or group["state_dtype"] not in STATE_DTYPES:
+            self._refuse_storage(group)
         seed = group["seed"]
         if not isinstance(seed, int) or not 0 <= seed < 2**64:
             raise ValueError(f"Invalid seed: {seed!r}; it must be an int in [0, 2**64)")
@@ -107,6 +110,12 @@ class Checks:
                 raise Conflict(
                     f"rounding={group['rounding']!r} has no derivative; leave `differentiable` out"
                 )
+
+    def _refuse_storage(self, group: Group) -> None:
+        self.one_of("rounding", group["rounding"], ROUNDINGS)
+        if group["state_dtype"] == torch.float16:
+            raise Conflict("state_dtype cannot be float16, whose range is too narrow; use bfloat16")
+        self.one_of("state_dtype", group["state_dtype"], STATE_DTYPES)
 
 
 def check_parameter(optimizer: str, parameter: Tensor, group: Group, takes_complex: bool) -> None:

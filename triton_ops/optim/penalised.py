@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from triton_ops._runtime.devices import capturing
+from triton_ops._runtime.torch_compat import local_shard
 from triton_ops.formulas import updates
 from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
 from triton_ops.optim.base import FusedOptimizer
 from triton_ops.optim.options import Checks, Group, Options
-from triton_ops.optim.state import Slot
+from triton_ops.optim.planning import Job
+from triton_ops.optim.state import Slot, State, only_zero_gradients
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,8 +27,10 @@ _PROXIMAL_ADAGRAD = Rule(updates.proximal_adagrad, updates.proximal_adagrad_coef
 
 
 class _Penalised(FusedOptimizer):
+    _RULE_KEYS: ClassVar[tuple[str, ...]] = ("l1", "l2", "initial_accumulator_value")
+
     def _check(self, group: Group, checks: Checks) -> None:
-        for key in ("l1", "l2", "initial_accumulator_value"):
+        for key in _Penalised._RULE_KEYS:
             checks.not_negative(key, group[key])
 
 
@@ -46,6 +51,8 @@ class AdagradDA(_Penalised):
     suits linear models. `anchor=True` keeps them as w₀, for deep and pretrained models.
     """
 
+    _RULE_KEYS = (*_Penalised._RULE_KEYS, "anchor")
+
     def __init__(
         self,
         params: ParamsT,
@@ -60,6 +67,37 @@ class AdagradDA(_Penalised):
     ) -> None:
         own = _penalties(lr, l1, l2, initial_accumulator_value)
         super().__init__(params, own | {"anchor": anchor, "foreach": foreach}, options)
+        # For each parameter that has been stepped, by id, whether its anchor is settled.
+        self._anchored: dict[int, bool] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._anchored = {}
+
+    def _jobs(
+        self,
+        group: Group,
+        parameters: list[Tensor],
+        gradients: list[Any],
+        new_state: dict[Tensor, State],
+    ) -> list[Job]:
+        jobs = super()._jobs(group, parameters, gradients, new_state)
+        if group["anchor"] and not all(map(self._anchored.get, map(id, parameters))):
+            for parameter in parameters:
+                state = new_state.get(parameter) or self.state[parameter]
+                self._follow_weights(parameter, state, group["lr"])
+        return jobs
+
+    def _follow_weights(self, parameter: Tensor, state: State, lr: float | Tensor) -> None:
+        """Until a step moves the weights, the anchor follows them, since they may yet be loaded."""
+        settled = self._anchored.get(id(parameter))
+        if settled is None:
+            settled = capturing(parameter.device) or not only_zero_gradients(state, "gradient_sum")
+        if not settled:
+            local_shard(state["anchor"]).detach().copy_(local_shard(parameter).detach())
+        # A learning rate on a GPU cannot be read without synchronising.
+        unknown = isinstance(lr, Tensor) and not lr.is_cpu
+        self._anchored[id(parameter)] = settled or unknown or bool(lr != 0)
 
     def _slots(self, group: Group) -> tuple[Slot, ...]:
         sums = (Slot("gradient_sum"), _square_sum(group))
@@ -74,7 +112,12 @@ class Ftrl(_Penalised):
 
     n′ = n + g²,  z ← z + g + 2·l2_shrinkage·w − (n′ᵖ − nᵖ)·w/lr,
     w ← −shrink(z, l1) / (n′ᵖ/lr + 2·l2)
+
+    The weights are made afresh from z, so **the first step all but discards the initial weights**.
+    That suits linear models, and stops a deep one from training.
     """
+
+    _RULE_KEYS = (*_Penalised._RULE_KEYS, "lr_power")
 
     def __init__(
         self,

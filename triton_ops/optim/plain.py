@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,15 +10,52 @@ from torch import Tensor
 
 from triton_ops.formulas import rounding, updates
 from triton_ops.formulas.on_torch import on_torch
-from triton_ops.kernels.engines.multi_tensor.batch import Entry, arithmetic_dtype
+from triton_ops.kernels.engines.multi_tensor.batch import Entry, Placement, arithmetic_dtype
 from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
+
+# The most elements in a slice, which bounds the temporaries. A GPU needs more to hide its launches.
+_CPU_SLICE, _GPU_SLICE = 2**16, 2**22
+
+
+def _slice_indices(tensor: Tensor) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut the tensor into slices, along its leading axes."""
+    limit = _CPU_SLICE if tensor.is_cpu else _GPU_SLICE
+    if tensor.numel() <= limit or tensor.is_meta:
+        yield ()
+        return
+    count = max(limit // tensor[0].numel(), 1)
+    inner = list(_slice_indices(tensor[0]))
+    for start in range(0, len(tensor), count):
+        yield from ((slice(start, start + count), *rest) for rest in inner)
+
+
+def slices(entry: Entry) -> list[Entry]:
+    """The entry in slices. Each counts its own step, so all but the last have a copy of it."""
+    if entry.gradient.is_sparse or torch.is_grad_enabled():
+        return [entry]
+    indices = list(_slice_indices(entry.gradient))
+    if len(indices) == 1:
+        return [entry]
+    first, strides = entry.placement
+    return [
+        Entry(
+            [operand[index] for operand in entry.operands],
+            entry.gradient[index],
+            entry.step if index is indices[-1] else entry.step.clone(),
+            Placement(
+                first + sum(i.start * s for i, s in zip(index, strides, strict=False)), strides
+            ),
+        )
+        for index in indices
+    ]
 
 
 def square_sum(gradient: Tensor) -> Tensor:
     if gradient.is_sparse:
         gradient = _coalesced(gradient).values()
     dtype = torch.float32 if gradient.is_mps else torch.float64
-    return gradient.to(dtype).square().sum()
+    first, *others = (gradient[i].to(dtype).square().sum() for i in _slice_indices(gradient))
+    return sum(others, first)
 
 
 def _coalesced(gradient: Tensor) -> Tensor:
@@ -26,6 +64,11 @@ def _coalesced(gradient: Tensor) -> Tensor:
 
 def update(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: bool) -> None:
     """Differentiable, if gradients are enabled."""
+    for part in slices(entry):
+        _update_slice(part, settings, scaling, kahan=kahan)
+
+
+def _update_slice(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: bool) -> None:
     operands, g, step, _ = entry
     compute = arithmetic_dtype(operands)
     rows: Any = ...
@@ -51,7 +94,7 @@ def update(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: bool) -
     # Autograd must keep the old values, which are about to be overwritten.
     w, *state = (each[rows].to(compute, copy=torch.is_grad_enabled()) for each in operands)
     if kahan:
-        w = w + state.pop()
+        w = on_torch(rounding.compensated)(w, state.pop(), operands[0].dtype)
     g = g.to(compute) * factor.to(compute)
     weights, updated = on_torch(settings.rule.update)(
         w, g, state, [c.to(compute) for c in coefficients]

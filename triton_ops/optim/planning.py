@@ -21,10 +21,10 @@ from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
 from triton_ops.optim import plain
 from triton_ops.optim.guards import guard
 from triton_ops.optim.sharding import (
-    Spread,
+    ShardGroups,
     placed_like,
     placement_of,
-    spread_of,
+    shard_groups_of,
 )
 from triton_ops.optim.state import COMPENSATION, COMPLEX, Schema, State
 
@@ -36,9 +36,9 @@ Native = Callable[[Sequence[Entry]], None]
 
 
 class Job(Protocol):
-    """Part of a step, with every check behind it."""
+    """Part of a step that has passed every check, and can no longer be refused."""
 
-    def square_sums(self) -> Iterator[tuple[Spread, Tensor]]: ...
+    def square_sums(self) -> Iterator[tuple[ShardGroups, Tensor]]: ...
 
     def run(self, scaling: Scaling) -> None: ...
 
@@ -58,12 +58,12 @@ class _Part(NamedTuple):
     """Parameters that go together: to the kernels in `batch`, or else to plain PyTorch."""
 
     indices: list[int]
-    spread: Spread
+    shard_groups: ShardGroups
     batch: Batch | None
 
 
 class _Plan(NamedTuple):
-    still_fits: Callable[..., bool]
+    is_valid: Callable[..., bool]
     parts: list[_Part]
     size: int
 
@@ -87,28 +87,29 @@ class Planner:
 
     def __init__(self) -> None:
         self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._planned_parameters = 0
         self._captured: list[_Plan] = []
         # Whether any parameter so far was a DTensor or another subclass.
         self._wrapped = False
 
-    def known_job(
+    def cached_job(
         self,
         request: Request,
         parameters: list[Tensor],
         gradients: list[Tensor],
         state: Mapping[Tensor, State],
     ) -> Job | None:
-        """The job of an earlier step, if all its tensors are where and as they were."""
+        """A job from an earlier step's plan, if no tensor has changed its address or layout."""
         if capturing(parameters[0].device):
             return None
         states: Any = list(map(state.get, parameters))
         try:
-            tensors = _gathered(request, parameters, gradients, states, self._wrapped)
+            tensors = _gather_tensors(request, parameters, gradients, states, self._wrapped)
         except (KeyError, TypeError, RuntimeError):
-            # A sparse gradient, or state that is missing or no tensor, which `prepared` sees to.
+            # A sparse gradient, or state that is missing or not a tensor. `new_job` handles those.
             return None
         plan = self._plans.get(tensors.key)
-        if plan is None or not plan.still_fits(tensors.everything):
+        if plan is None or not plan.is_valid(tensors.everything):
             return None
         return _DenseJob(request, plan.parts, tensors, parameters, states)
 
@@ -118,42 +119,43 @@ class Planner:
         parameters: list[Tensor],
         gradients: list[Tensor],
         state: Mapping[Tensor, State],
-        fresh: dict[Tensor, State],
+        new_state: dict[Tensor, State],
     ) -> Job:
-        """Check and plan a dense step. State that had to be made or mended goes in `fresh`."""
+        """Check and plan a dense step. The checked and completed state goes in `new_state`."""
         self._wrapped |= not _ORDINARY.issuperset(map(type, parameters))
         gradients = list(map(placed_like, gradients, parameters))
         pairs = zip(parameters, gradients, strict=True)
-        states = [prepared(request, *pair, state, fresh) for pair in pairs]
+        states = [checked_state(request, *pair, state, new_state) for pair in pairs]
         gradients = [g.resolve_conj().resolve_neg() for g in gradients]
-        parts = divide(request, parameters, gradients, states)
-        tensors = _gathered(request, parameters, gradients, states, self._wrapped)
+        parts = _split_into_parts(request, parameters, gradients, states)
+        tensors = _gather_tensors(request, parameters, gradients, states, self._wrapped)
         plan = _Plan(guard(tensors.everything, len(parameters)), parts, len(parameters))
         if capturing(parameters[0].device):
             # Its tables are filled only when the graph is replayed.
             self._captured.append(plan)
         else:
-            self._remember(tensors.key, plan, len(state) + len(fresh))
+            self._remember(tensors.key, plan, len(state) + len(new_state))
         return _DenseJob(request, parts, tensors, parameters, states)
 
     def _remember(self, key: tuple[Any, ...], plan: _Plan, parameters: int) -> None:
         """Keep enough for a few patterns of missing gradients, and drop the oldest."""
+        replaced = self._plans.get(key)
         self._plans[key] = plan
-        held = sum(each.size for each in self._plans.values())
-        while held > 4 * parameters and len(self._plans) > 1:
-            held -= self._plans.pop(next(iter(self._plans))).size
+        self._planned_parameters += plan.size - (replaced.size if replaced else 0)
+        while self._planned_parameters > 4 * parameters and len(self._plans) > 1:
+            self._planned_parameters -= self._plans.pop(next(iter(self._plans))).size
 
 
 def any_sparse(gradients: Sequence[Tensor]) -> bool:
     return any(map(_is_sparse, gradients))
 
 
-def prepared(
+def checked_state(
     request: Request,
     parameter: Tensor,
     gradient: Tensor | None,
     state: Mapping[Tensor, State],
-    fresh: dict[Tensor, State],
+    new_state: dict[Tensor, State],
 ) -> State:
     """Check a parameter and its gradient, and give its complete state."""
     name = request.optimizer
@@ -172,16 +174,16 @@ def prepared(
                 f"{name}: a gradient has shape {tuple(gradient.shape)}, "
                 f"but its parameter has shape {tuple(parameter.shape)}"
             )
-    if parameter not in fresh:
+    if parameter not in new_state:
         if not state.get(parameter) and capturing(parameter.device):
             raise RuntimeError(
                 f"{name}: take a step before capturing one, or every replay resets the state"
             )
-        fresh[parameter] = request.schema.completed(name, parameter, state.get(parameter, {}))
+        new_state[parameter] = request.schema.completed(name, parameter, state.get(parameter, {}))
     for key in request.schema.keys(parameter):
-        check_writable(name, key, local_shard(fresh[parameter][key]))
+        check_writable(name, key, local_shard(new_state[parameter][key]))
     check_writable(name, "a parameter", local_shard(parameter))
-    return fresh[parameter]
+    return new_state[parameter]
 
 
 def entry_of(schema: Schema, parameter: Tensor, gradient: Any, state: State) -> Entry:
@@ -195,7 +197,7 @@ def entry_of(schema: Schema, parameter: Tensor, gradient: Any, state: State) -> 
     return Entry(operands, gradient, state["step"], placement_of(parameter))
 
 
-def _gathered(
+def _gather_tensors(
     request: Request,
     parameters: list[Tensor],
     gradients: list[Tensor],
@@ -219,7 +221,7 @@ def _gathered(
     return _Tensors(written, gradients, everything, addresses, key, wrapped)
 
 
-def divide(
+def _split_into_parts(
     request: Request, parameters: list[Tensor], gradients: list[Tensor], states: list[State]
 ) -> list[_Part]:
     kinds = collections.defaultdict(list)
@@ -231,20 +233,31 @@ def divide(
         # Parameters that share memory are updated in turn, as PyTorch does, or they would race.
         address = operands[0].data_ptr() if gradient.numel() and not gradient.is_meta else -1 - i
         dtypes = tuple(t.dtype for t in (*operands, gradient, step))
-        kinds[seen[address], gradient.device, spread_of(parameters[i]), dtypes].append(i)
+        kernels = takes_kernels(request, operands)
+        kinds[
+            seen[address], gradient.device, shard_groups_of(parameters[i]), dtypes, kernels
+        ].append(i)
         seen[address] += 1
 
     parts = []
-    for (_, device, spread, _), indices in sorted(kinds.items(), key=lambda item: item[0][0]):
+    for (_, _, shard_groups, _, kernels), indices in sorted(
+        kinds.items(), key=lambda item: item[0][0]
+    ):
         batch = None
-        if not request.differentiable and uses_kernels(device):
+        if kernels:
             _check_memory(request.optimizer, [entries[i] for i in indices])
             kahan = COMPENSATION in request.schema.keys(parameters[indices[0]])
             batch = Batch(
                 [entries[i] for i in indices], stochastic=request.settings.stochastic, kahan=kahan
             )
-        parts.append(_Part(indices, spread, batch))
+        parts.append(_Part(indices, shard_groups, batch))
     return parts
+
+
+def takes_kernels(request: Request, operands: Sequence[Tensor]) -> bool:
+    """A kernel would miss the lazy negative bit of a view such as `z.conj().imag`."""
+    negated = any(map(Tensor.is_neg, operands))
+    return not (request.differentiable or negated) and uses_kernels(operands[0].device)
 
 
 def _check_memory(optimizer: str, entries: list[Entry]) -> None:
@@ -263,20 +276,25 @@ class _DenseJob(NamedTuple):
     parameters: list[Tensor]
     states: list[State]
 
-    def square_sums(self) -> Iterator[tuple[Spread, Tensor]]:
+    def square_sums(self) -> Iterator[tuple[ShardGroups, Tensor]]:
         for part in self.parts:
             if part.batch:
-                yield part.spread, self._aimed(part).square_sum(self.tensors.everything)
+                yield (
+                    part.shard_groups,
+                    self._batch_with_gradients(part).square_sum(self.tensors.everything),
+                )
             else:
                 yield from (
-                    (part.spread, plain.square_sum(e.gradient)) for e in self._entries(part)
+                    (part.shard_groups, plain.square_sum(e.gradient)) for e in self._entries(part)
                 )
 
     def run(self, scaling: Scaling) -> None:
         tensors, launched = self.tensors, False
         for part in self.parts:
             if part.batch:
-                self._aimed(part).update(self.request.settings, scaling, tensors.everything)
+                self._batch_with_gradients(part).update(
+                    self.request.settings, scaling, tensors.everything
+                )
                 launched = True
             else:
                 self._run_plain(part, scaling)
@@ -285,7 +303,7 @@ class _DenseJob(NamedTuple):
         if tensors.wrapped:
             torch.autograd.graph.increment_version(self.parameters)
 
-    def _aimed(self, part: _Part) -> Any:
+    def _batch_with_gradients(self, part: _Part) -> Any:
         addresses = self.tensors.gradient_addresses
         if len(self.parts) > 1:
             addresses = [addresses[i] for i in part.indices]
@@ -305,7 +323,7 @@ class _DenseJob(NamedTuple):
         dtypes = {t.dtype for t in (*first.operands, first.gradient)}
         ordinary = first.gradient.is_cpu and dtypes in ({torch.float32}, {torch.float64})
         if ordinary and all(each is None for each in scaling) and (native := request.native()):
-            native(entries)
+            native([part for entry in entries for part in plain.slices(entry)])
             return
         kahan = COMPENSATION in request.schema.keys(self.parameters[part.indices[0]])
         for entry in entries:

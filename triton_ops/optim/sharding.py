@@ -13,7 +13,7 @@ from triton_ops._runtime.torch_compat import calling_zero_optimizer, local_shape
 from triton_ops.kernels.engines.multi_tensor.batch import Placement
 
 # The process groups over which a tensor's elements are divided.
-Spread = tuple[Any, ...]
+ShardGroups = tuple[Any, ...]
 
 
 class Partition(NamedTuple):
@@ -43,7 +43,7 @@ def placed_like(tensor: Any, parameter: Any) -> Tensor:
     return tensor.redistribute(placements=parameter.placements)
 
 
-def spread_of(parameter: Any) -> Spread:
+def shard_groups_of(parameter: Any) -> ShardGroups:
     if not is_sharded(parameter):
         return ()
     divided = (axis for axis, each in enumerate(parameter.placements) if not each.is_replicate())
@@ -72,17 +72,19 @@ def enclosing_partition() -> Partition | None:
     return None if found is None else Partition(*found)
 
 
-def total_of(sums: list[tuple[Spread, Tensor]], partition: Partition | None) -> Tensor:
+def total_of(sums: list[tuple[ShardGroups, Tensor]], partition: Partition | None) -> Tensor:
     """Add up scalars over this rank's devices, and over the ranks that hold the other shards."""
     device = partition.device if partition else sums[0][1].device if sums else "cpu"
-    by_spread: dict[Spread, Tensor] = {}
-    for spread, value in sums:
+    by_groups: dict[ShardGroups, Tensor] = {}
+    for shard_groups, value in sums:
         value = value.to(device)
-        by_spread[spread] = by_spread[spread] + value if spread in by_spread else value
-    for spread, value in by_spread.items():
-        for group in spread:
+        by_groups[shard_groups] = (
+            by_groups[shard_groups] + value if shard_groups in by_groups else value
+        )
+    for shard_groups, value in by_groups.items():
+        for group in shard_groups:
             _all_reduce(value, group)
-    first, *others = by_spread.values() or [torch.zeros((), dtype=torch.float64, device=device)]
+    first, *others = by_groups.values() or [torch.zeros((), dtype=torch.float64, device=device)]
     total = sum(others, first)
     if partition:
         _all_reduce(total, partition.group)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_indices
 from triton_ops._runtime.torch_compat import (
     coo_indices,
@@ -19,9 +18,10 @@ from triton_ops.kernels.engines.multi_tensor import sparse as rows
 from triton_ops.kernels.engines.multi_tensor.batch import Entry
 from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
 from triton_ops.kernels.engines.segments import RowGradients
+from triton_ops.kernels.engines.segments.consumers import padding_row
 from triton_ops.optim import plain
-from triton_ops.optim.planning import Job, Request, entry_of, prepared
-from triton_ops.optim.sharding import Spread, is_sharded
+from triton_ops.optim.planning import Job, Request, checked_state, entry_of, takes_kernels
+from triton_ops.optim.sharding import ShardGroups, is_sharded
 from triton_ops.optim.state import COMPENSATION, State
 
 
@@ -30,55 +30,84 @@ def sparse_job(
     parameter: Tensor,
     gradient: Tensor | RowGradients,
     state: Mapping[Tensor, State],
-    fresh: dict[Tensor, State],
+    new_state: dict[Tensor, State],
 ) -> Job:
     """`gradient` is a COO tensor, or an embedding's description of one."""
     name = request.optimizer
     if is_sharded(parameter) or parameter.is_complex():
         kind = "complex" if parameter.is_complex() else "sharded"
         raise NotImplementedError(f"{name}: a {kind} parameter cannot take a sparse gradient")
+    own = checked_state(
+        request, parameter, gradient if isinstance(gradient, Tensor) else None, state, new_state
+    )
+    entry = entry_of(request.schema, parameter, None, own)
     if isinstance(gradient, Tensor):
-        own = prepared(request, parameter, gradient, state, fresh)
         for size, indices in zip(gradient.shape, coo_indices(gradient), strict=False):
             check_indices(name, "a sparse gradient's index", indices, 0, size)
-        kernels = not request.differentiable and uses_kernels(parameter.device)
-        entry = entry_of(request.schema, parameter, gradient, own)
-        named = rows_of(gradient) if kernels else None
+        row_gradients = rows_of(gradient, padding_row(parameter))
     else:
-        own = prepared(request, parameter, None, state, fresh)
-        entry, named = entry_of(request.schema, parameter, None, own), gradient
-    return _SparseJob(
-        entry, named, request.settings, COMPENSATION in request.schema.keys(parameter)
+        row_gradients = gradient
+    kahan = COMPENSATION in request.schema.keys(parameter)
+    if takes_kernels(request, entry.operands):
+        return _SparseJob(entry, row_gradients, request.settings, kahan)
+    if not isinstance(gradient, Tensor) or (
+        gradient.sparse_dim() == 1 and padding_row(parameter) is not None
+    ):
+        gradient = _as_coo(row_gradients, parameter)
+    return _SparseJob(entry._replace(gradient=gradient), None, request.settings, kahan)
+
+
+def _as_coo(gradients: RowGradients, table: Tensor) -> Tensor:
+    """For the plain path, which may synchronise to leave the dropped entries out."""
+    indices, terms = gradients.entries()
+    kept = indices >= 0
+    return torch.sparse_coo_tensor(
+        indices[kept][None], terms[kept], table.shape, check_invariants=False
     )
 
 
-def rows_of(gradient: Tensor) -> RowGradients:
-    """A COO tensor, with its sparse axes numbered as one."""
+def rows_of(gradient: Tensor, padding: int | None = None) -> RowGradients:
+    """A COO tensor, with its sparse axes numbered as one, and without zeros in the `padding` row.
+
+    An embedding puts those there for a batch of only padding, since it would have to synchronise
+    to leave them out.
+    """
+    values = coo_values(gradient).resolve_neg()
     indices, sizes = coo_indices(gradient), gradient.shape[: gradient.sparse_dim()]
     if len(sizes) == 1:
-        return RowGradients(indices[0], coo_values(gradient), sizes[0])
+        numbers = indices[0]
+        if padding is not None and values.dim() == 2:
+            numbers = numbers.masked_fill((numbers == padding) & ~values.any(1), -1)
+        return RowGradients(numbers, values, sizes[0])
     numbers = indices.new_zeros(indices.shape[1])
     for size, index in zip(sizes, indices, strict=True):
         # An index out of range must not pass for another row's.
         inside = (numbers >= 0) & (index >= 0) & (index < size)
         numbers = torch.where(inside, numbers * size + index, -2)
-    return RowGradients(numbers, coo_values(gradient), math.prod(sizes))
+    return RowGradients(numbers, values, math.prod(sizes))
 
 
 class _SparseJob(NamedTuple):
     entry: Entry
     # None on the plain path.
-    named: RowGradients | None
+    row_gradients: RowGradients | None
     settings: Settings
     kahan: bool
 
-    def square_sums(self) -> Iterator[tuple[Spread, Tensor]]:
-        named = self.named
-        yield (), plain.square_sum(self.entry.gradient) if named is None else rows.square_sum(named)
+    def square_sums(self) -> Iterator[tuple[ShardGroups, Tensor]]:
+        row_gradients = self.row_gradients
+        yield (
+            (),
+            plain.square_sum(self.entry.gradient)
+            if row_gradients is None
+            else rows.square_sum(row_gradients),
+        )
 
     def run(self, scaling: Scaling) -> None:
-        if self.named is None:
+        if self.row_gradients is None:
             plain.update(self.entry, self.settings, scaling, kahan=self.kahan)
         else:
-            rows.update_rows(self.entry, self.named, self.settings, scaling, kahan=self.kahan)
+            rows.update_rows(
+                self.entry, self.row_gradients, self.settings, scaling, kahan=self.kahan
+            )
             torch.autograd.graph.increment_version(self.entry.operands)

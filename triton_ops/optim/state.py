@@ -88,6 +88,17 @@ class Schema(NamedTuple):
         return step.reshape(()) if step.dim() else step
 
 
+def only_zero_gradients(state: State, running_sum: str) -> bool:
+    """Whether the state has seen at most one gradient, of zeros.
+
+    `torch.distributed.checkpoint` takes such a step, at lr = 0, to make the state that it fills.
+    """
+    if running_sum not in state or "step" not in state:
+        return True
+    total = local_shard(state[running_sum])
+    return not total.is_meta and float(state["step"]) <= 1 and not total.any()
+
+
 def _check_like(optimizer: str, key: str, value: Any, parameter: Tensor) -> None:
     check_tensor(optimizer, key, value)
     check_dtype(optimizer, key, value.dtype, COMPLEX if parameter.is_complex() else FLOATS)

@@ -15,7 +15,8 @@ def sparse_rows(gradients: RowGradients) -> Tensor:
     """The indices of the sparse gradient, one for each entry.
 
     Leaving dropped entries out would synchronise. They add zeros to a row that is there anyway,
-    so that an optimizer does not touch the padding row.
+    so that an optimizer does not touch the padding row. If every entry is dropped they go to the
+    padding row, where our optimizers ignore zeros.
     """
     if gradients.padding_idx < 0 and gradients.sources is None:
         return gradients.indices.flatten().long()

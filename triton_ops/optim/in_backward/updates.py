@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triton_ops._runtime.torch_compat import coo_values, local_shard
 from triton_ops.kernels.engines.segments import RowGradients, dense_gradient
+from triton_ops.kernels.engines.segments.consumers import padding_row
 from triton_ops.optim.base import FusedOptimizer, Work
 from triton_ops.optim.in_backward.late_changes import Hyperparameters, Placeholder
 from triton_ops.optim.in_backward.streams import StreamOrder
@@ -84,7 +85,7 @@ class Updates:
         self._lookup_streams.wait()
         for table in tables:
             self.final.add(table)
-            self.apply([(table, _joined(self.lookups.pop(table), table.grad))])
+            self.apply([(table, _joined(table, self.lookups.pop(table)))])
             table.grad = None
 
     def leave_placeholder(self) -> None:
@@ -131,10 +132,11 @@ class Updates:
             parameter.grad = None
 
 
-def _joined(lookups: list[RowGradients], other: Tensor | None) -> RowGradients | Tensor:
+def _joined(table: Tensor, lookups: list[RowGradients]) -> RowGradients | Tensor:
     """The sum of a table's lookups, and of what its other uses left in `.grad`."""
+    other = table.grad
     if other is not None and other.is_sparse and other.sparse_dim() == 1:
-        lookups, other = [*lookups, rows_of(other)], None
+        lookups, other = [*lookups, rows_of(other, padding_row(table))], None
     joined = lookups[0]
     if len(lookups) > 1:
         rows, terms = zip(*(each.entries() for each in lookups), strict=True)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from triton_ops._runtime.language import jit, tl
 from triton_ops.formulas.rounding import (
+    compensated,
     random_bits,
     rounding_error,
     stochastic_bfloat16,
@@ -122,7 +123,8 @@ def apply_rule(
     if recipe.reads_weights:
         w = tl.load(operands[0], mask).to(COMPUTE)
     if recipe.kahan:
-        w += tl.load(operands[STATES + 1], mask).to(COMPUTE)
+        error = tl.load(operands[STATES + 1], mask).to(COMPUTE)
+        w = compensated(w, error, operands[0].dtype.element_ty)
     state = ()
     for i in tl.static_range(STATES):
         state = state + (tl.load(operands[i + 1], mask).to(COMPUTE),)
