@@ -246,11 +246,14 @@ def in_backward_pauses_and_notices_clipping(rank, folder):
         with handle.paused():
             model(batch(5, rank)).backward()
         model(batch(1, rank)).backward()
+        optimizer.step()
+        assert_same_weights(model, alone("adamax", steps=range(1), micro_batches=2))
+
+        model(batch(2, rank)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
         with pytest.warns(UserWarning, match="were clipped"):
             optimizer.step()
         handle.remove()
-        assert_same_weights(model, alone("adamax", steps=range(1), micro_batches=2))
 
 
 @scenario
@@ -281,7 +284,7 @@ def main(rank, folder):
             with triton_ops.use_backend("triton"), launching_with(counter := Counting()):
                 function(rank, folder)
             outcomes[name] = {"launches": counter.launched}
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             outcomes[name] = {"error": traceback.format_exc()}
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()

@@ -247,6 +247,13 @@ def test_a_change_after_backward_warns_at_the_first_step(change, message):
         optimizer.step()
 
 
+def test_clipping_to_infinity_does_not_warn():
+    model, optimizer, _ = driven()
+    model(batch()).sum().backward()
+    assert nn.utils.clip_grad_norm_(model.parameters(), float("inf")) == 0
+    optimizer.step()
+
+
 @pytest.mark.parametrize("owner", ["optimizer", "model"])
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize(

@@ -175,6 +175,8 @@ def keep_gpu_busy(cycles: int) -> None:
 # What the optimizers and `step_in_backward` need.
 
 graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+# The module and name of the function with which `clip_grad_norm_` scales the gradients.
+CLIP_WITH_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 
 
 def version_of(tensor: Tensor) -> int:

@@ -93,7 +93,7 @@ def only_zero_gradients(state: State, running_sum: str) -> bool:
 
     `torch.distributed.checkpoint` takes such a step, at lr = 0, to make the state that it fills.
     """
-    if running_sum not in state or "step" not in state:
+    if not isinstance(state, dict) or not {running_sum, "step"} <= state.keys():
         return True
     total = local_shard(state[running_sum])
     return not total.is_meta and float(state["step"]) <= 1 and not total.any()

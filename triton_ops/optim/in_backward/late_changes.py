@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.torch_compat import version_of
+from triton_ops._runtime.torch_compat import CLIP_WITH_NORM, version_of
+from triton_ops.optim.in_backward.wrapping import wrapped
 from triton_ops.optim.options import Group
+
+_placeholders: weakref.WeakSet[Placeholder] = weakref.WeakSet()
 
 
 class Placeholder:
@@ -23,6 +29,10 @@ class Placeholder:
         if parameter.grad is None:
             parameter.grad = zero_gradient(parameter)
         self.parameter, self._gradient = parameter, parameter.grad
+        self.accept_changes()
+        _placeholders.add(self)
+
+    def accept_changes(self) -> None:
         self._version = version_of(self._gradient)
 
     def replaced(self) -> bool:
@@ -30,6 +40,19 @@ class Placeholder:
 
     def changed(self) -> bool:
         return self.replaced() or version_of(self._gradient) != self._version
+
+
+def ignoring_infinite_limits() -> contextlib.AbstractContextManager[None]:
+    """With clipping off, Hugging Face's Trainer still clips to infinity, to log the norm."""
+    return wrapped(*CLIP_WITH_NORM, _clip)
+
+
+def _clip(clip: Any, parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> None:
+    harmless = isinstance(max_norm, float) and max_norm == math.inf
+    intact = [each for each in list(_placeholders) if harmless and not each.changed()]
+    clip(parameters, max_norm, *args, **kwargs)
+    for placeholder in intact:
+        placeholder.accept_changes()
 
 
 def zero_gradient(parameter: Tensor, *, sparse: bool = False) -> Tensor:
