@@ -25,7 +25,7 @@ from triton_ops.optim.forward_calls import ForwardCalls
 from triton_ops.optim.in_backward import messages, scaler_watch
 from triton_ops.optim.in_backward.checkpoints import Checkpoints, will_accumulate
 from triton_ops.optim.in_backward.ddp import relay_of
-from triton_ops.optim.in_backward.late_changes import ignoring_infinite_limits, zero_gradient
+from triton_ops.optim.in_backward.late_changes import watching_norm_clipping, zero_gradient
 from triton_ops.optim.in_backward.updates import Updates
 from triton_ops.optim.in_backward.wrapping import listed
 from triton_ops.optim.options import Conflict
@@ -76,7 +76,7 @@ class Driver:
         self._installed.callback(self._calls.remove)
         self._installed.enter_context(scaler_watch.watching())
         self._installed.enter_context(self._checkpoints.watching())
-        self._installed.enter_context(ignoring_infinite_limits())
+        self._installed.enter_context(watching_norm_clipping())
         for relay in relays:
             self._installed.enter_context(listed(relay.listeners, _weakly(self._reducing)))
         if not wrappers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,11 +29,11 @@ class Placeholder:
         if parameter.grad is None:
             parameter.grad = zero_gradient(parameter)
         self.parameter, self._gradient = parameter, parameter.grad
-        self.accept_changes()
+        self.mark(changed=False)
         _placeholders.add(self)
 
-    def accept_changes(self) -> None:
-        self._version = version_of(self._gradient)
+    def mark(self, *, changed: bool) -> None:
+        self._version = None if changed else version_of(self._gradient)
 
     def replaced(self) -> bool:
         return self.parameter.grad is not self._gradient
@@ -42,17 +42,24 @@ class Placeholder:
         return self.replaced() or version_of(self._gradient) != self._version
 
 
-def ignoring_infinite_limits() -> contextlib.AbstractContextManager[None]:
-    """With clipping off, Hugging Face's Trainer still clips to infinity, to log the norm."""
-    return wrapped(*CLIP_WITH_NORM, _clip)
+@contextlib.contextmanager
+def watching_norm_clipping() -> Iterator[None]:
+    """The version counter misjudges two cases of clipping by norm.
+
+    It does not move when a DTensor is clipped. And it moves under Hugging Face's Trainer with
+    clipping off, which still clips to infinity to log the norm.
+    """
+    with wrapped(*CLIP_WITH_NORM, _clip), wrapped(torch.nn.utils, "clip_grads_with_norm_", _clip):
+        yield
 
 
 def _clip(clip: Any, parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> None:
-    harmless = isinstance(max_norm, float) and max_norm == math.inf
-    intact = [each for each in list(_placeholders) if harmless and not each.changed()]
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    clipped = set(parameters)
+    intact = [p for p in list(_placeholders) if p.parameter in clipped and not p.changed()]
     clip(parameters, max_norm, *args, **kwargs)
     for placeholder in intact:
-        placeholder.accept_changes()
+        placeholder.mark(changed=not (isinstance(max_norm, float) and max_norm == math.inf))
 
 
 def zero_gradient(parameter: Tensor, *, sparse: bool = False) -> Tensor:
