@@ -84,16 +84,15 @@ class AdagradDA(_Penalised):
         jobs = super()._jobs(group, parameters, gradients, new_state)
         if group["anchor"] and not all(map(self._anchored.get, map(id, parameters))):
             for parameter in parameters:
-                state = new_state.get(parameter) or self.state[parameter]
-                self._follow_weights(parameter, state, group["lr"])
+                self._follow_weights(parameter, self.state.get(parameter, {}), group["lr"])
         return jobs
 
     def _follow_weights(self, parameter: Tensor, state: State, lr: float | Tensor) -> None:
         """Until a step moves the weights, the anchor follows them, since they may yet be loaded."""
         settled = self._anchored.get(id(parameter))
-        if settled is None:
+        if settled is None and "anchor" in state:  # The state was loaded.
             settled = capturing(parameter.device) or not only_zero_gradients(state, "gradient_sum")
-        if not settled:
+        if not settled and "anchor" in state:
             local_shard(state["anchor"]).detach().copy_(local_shard(parameter).detach())
         # A learning rate on a GPU cannot be read without synchronising.
         unknown = isinstance(lr, Tensor) and not lr.is_cpu
