@@ -412,6 +412,15 @@ def test_layouts_later_writes_and_aliases(forward):
     assert_acts_alike(plain, fused)
 
 
+def test_a_child_that_shares_a_running_statistic_sees_it_move_first():
+    block = block_with(lambda self, x: self.a(self.conv(x)) + self.shift(x))
+    block.shift = nn.Conv2d(2, 2, 1)
+    assert fuse(block).fused
+    del block.shift.bias
+    block.shift.register_buffer("bias", block.a.running_mean)
+    assert "may use or change it" in dict(fuse(block).skipped)["a"]
+
+
 def test_unpacking_too_many_values_is_still_an_error():
     def forward(self, x):
         _, _, length = x.shape

@@ -60,7 +60,7 @@ def fuse(model: nn.Module) -> FuseReport:
     _check_model("fuse", model)
     names = {module: name for name, module in model.named_modules()}
     wanted = {each: name for each, name in names.items() if isinstance(each, (*REWRITES.values(),))}
-    places, reasons, covered = dict[nn.Module, str](), dict[nn.Module, str](), set()
+    places, reasons, covered = dict[Any, str](), dict[Any, str](), set()
     # An outer block comes last, since it knows better what became of a result returned to it.
     for block in reversed(names):
         inside = [each for each in block.modules() if each in wanted]
@@ -91,7 +91,7 @@ def unfuse(model: nn.Module) -> None:
             )
     for block in blocks:
         block.__dict__.pop(_PROGRAMS, None)
-        block.__class__ = type(block).__base__
+        block.__class__ = type(block).__bases__[0]
 
 
 def _check_model(operator: str, model: object) -> None:

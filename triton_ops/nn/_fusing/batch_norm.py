@@ -44,8 +44,8 @@ def _fuse_place(tracer: Tracer, norm: fx.Node) -> Outcome:
     if (following := _only_reader(norm)) is None:
         raise _Unsafe("its output is not used exactly once")
     if kind(following) in ("add", "add_"):
-        left, right = following.args[-2:]
-        other: Any = left if right is norm else right
+        left, right = following.all_input_nodes[-2:]
+        other = left if right is norm else right
         if kind(other) == "norm" and _only_reader(other) and other > norm:
             steps, norms = [norm, other], [norm, other]
             options |= {"residual": other.args[-1], "residual_bn": other.args[-2]}
@@ -79,11 +79,11 @@ def _fuse_place(tracer: Tracer, norm: fx.Node) -> Outcome:
 def fuse_drop_paths(tracer: Tracer) -> Iterator[Outcome]:
     """The kernels have no factor for each sample, so the sum takes it, which saves one pass."""
     for drop in [node for node in tracer.graph.nodes if kind(node) == "drop_path"]:
-        layer, norm = drop.args
+        layer, norm = drop.all_input_nodes
         if kind(norm) == "norm" and _only_reader(norm):
             module, add, pattern = _callee(tracer, norm), _only_reader(drop), "drop_path(bn)"
             out = _replace([norm], _run_place, *norm.args[-2:])
-            if add and kind(add) in ("add", "add_") and add.args[-2] is drop:
+            if add and kind(add) in ("add", "add_") and add.all_input_nodes[-2] is drop:
                 with tracer.graph.inserting_before(drop):  # Random numbers keep their order.
                     factors = tracer.graph.call_function(_sample_factors, (layer, out))
                 _replace([drop, add], _scaled_sum, out, factors, add.args[-1], kind(add) == "add_")
@@ -114,7 +114,8 @@ def _check_delay(tracer: Tracer, steps: list[fx.Node], residual: fx.Node | None)
         held = reachable_from(map(tracer.known.get, node.all_input_nodes))
         for step in (each for each in steps if each < node):
             delayed: Any = step.args[-1] if kind(step) == "norm" else residual
-            if node in stateful or (kind(step) == "norm" and id(_callee(tracer, step)) in held):
+            state = [m := _callee(tracer, step), *m.buffers()] if kind(step) == "norm" else []
+            if node in stateful or held.intersection(map(id, state)):
                 raise _Unsafe("something may use or change it between its call and the fused place")
             if delayed and not _is_private(delayed) and kind(node) not in _HARMLESS:
                 raise _Unsafe("its input may be changed in place before the fused place")

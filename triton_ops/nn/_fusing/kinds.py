@@ -72,7 +72,7 @@ def kind_of(module: Any) -> str:
     if found is None:
         return "drop_path" if timm_name(forward) == "DropPath.forward" else "local"
     # ReLU6 shares its forward with Hardtanh.
-    return "local" if found == "relu6" and (module.min_val, module.max_val) != (0, 6) else found
+    return "local" if found == "relu6" and (module.min_val != 0 or module.max_val != 6) else found
 
 
 def narrowed(kind: str, are_values: list[bool], kwargs: Any) -> str:
