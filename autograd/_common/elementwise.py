@@ -105,7 +105,7 @@ def _gradients(ctx: Any, g: Tensor, needed: Sequence[bool]) -> list[Tensor | Non
     operator, count = Elementwise.named(ctx.operator_name), len(ctx.targets)
     wanted = [*needed, *[False] * count][:count]
     targets = tuple([own if want else None for own, want in zip(ctx.targets, wanted, strict=True)])
-    if any(own and not formula for own, formula in zip(targets, operator.gradients, strict=True)):
+    if any(own and dx is None for own, dx in zip(targets, operator.gradients, strict=True)):
         raise NotImplementedError(
             f"{operator.name}: its scalar arguments have no gradient; pass numbers"
         )
