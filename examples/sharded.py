@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/sharded.py results/sharded
 """
 
 import argparse
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -57,11 +58,14 @@ def main() -> None:
     first = 0
     if (args.checkpoint / ".metadata").exists():
         saved = snapshot(0)
+        # PyTorch logs a traceback for each place where it looks for the metadata.
+        logging.disable(logging.WARNING)
         try:
             dcp.load(saved, checkpoint_id=args.checkpoint)
         except dcp.CheckpointException as error:
             cause, _ = next(iter(error.failures.values()))
             parser.exit(2, f"error: the checkpoint in {args.checkpoint} is damaged: {cause!r}\n")
+        logging.disable(logging.NOTSET)
         set_state_dict(
             model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
         )
