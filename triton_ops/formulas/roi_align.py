@@ -83,4 +83,5 @@ def samples_over(
     It keeps the work in proportion to the image, however large the box.
     """
     step = pitch / tl.maximum(samples, 1.0)
-    return steps_over(low - REACH, high + REACH, bin_start, step, samples)
+    # `low` may be a number, and Triton 3.8's interpreter cannot take a tensor from a constexpr.
+    return steps_over(tl.zeros_like(step) + low - REACH, high + REACH, bin_start, step, samples)
