@@ -83,3 +83,23 @@ def test_compiles_as_one_graph_while_training():
 def test_bad_arguments(keywords):
     with pytest.raises(ValueError, match=next(iter(keywords))):
         FakeQuantMinMax(**keywords)
+
+
+def test_learned_limits_that_cross_keep_the_signs_and_keep_learning():
+    module = FakeQuantMinMax(learned=True, initial_range=(-0.02, 0.02), device=DEVICE)
+    x, optimizer = tensor([-1, 1]), torch.optim.AdamW(module.parameters(), 0.03, weight_decay=0)
+    module(x).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    y = module(x)
+    assert y.tolist() == pytest.approx([-0.01, 0.01], abs=1e-4)
+    y.backward(tensor([2, 3]))
+    assert (module.min.grad, module.max.grad) == (3, 2)
+
+
+def test_a_moving_average_keeps_moving_in_16_bits():
+    module, loaded = (FakeQuantMinMax(device=DEVICE).bfloat16() for _ in range(2))
+    for high in [4] + [5] * 300:
+        module.observe(tensor([high], torch.bfloat16))
+    loaded.load_state_dict(module.state_dict())
+    assert loaded.max.item() == module.max.item() == pytest.approx(4.951, abs=1e-3)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -69,9 +71,12 @@ class FakeQuantMinMax(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.training and not self.learned:
             self.observe(x)
-        return fake_quant_min_max(
-            x, self.min, self.max, self.num_bits, self.narrow_range, dim=self.dim
-        )
+        low, high = self.min, self.max
+        if self.learned:
+            # A step can carry the limits past each other. Each then serves as the other.
+            crossed = low > high
+            low, high = torch.where(crossed, high, low), torch.where(crossed, low, high)
+        return fake_quant_min_max(x, low, high, self.num_bits, self.narrow_range, dim=self.dim)
 
     @torch.no_grad()
     def observe(self, x: Tensor) -> None:
@@ -81,6 +86,7 @@ class FakeQuantMinMax(torch.nn.Module):
         """
         if check_tensor(_NAME, "x", x).numel() == 0:
             return
+        self._widen_averages()
         low, high = (each.to(self.min.dtype) for each in self._extremes(x))
         # Decided on the device, so that the host never waits.
         finite = (high - low).isfinite().all()
@@ -88,6 +94,15 @@ class FakeQuantMinMax(torch.nn.Module):
         for limit, extreme in ((self.min, low.clamp_max(0)), (self.max, high.clamp_min(0))):
             limit.copy_(torch.where(finite, limit.lerp(extreme, weight), limit))
         self.num_batches_tracked.add_(finite)
+
+    def _widen_averages(self) -> None:
+        """In 16 bits, a step of `momentum` rounds to nothing and the average stops moving."""
+        if not self.learned and self.min.dtype.itemsize < 4:
+            self.min, self.max = self.min.float(), self.max.float()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._widen_averages()
+        super()._load_from_state_dict(*args, **kwargs)
 
     def _extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self.channels is None:
