@@ -12,6 +12,7 @@ from triton_ops._runtime.backend import transforming_eagerly
 from triton_ops._runtime.checks import check_tensor
 from triton_ops.autograd._common.arguments import NUMBER, into, refuse_bool
 from triton_ops.autograd._common.elementwise import ElementwiseFunction, Transformable, run_forward
+from triton_ops.autograd._common.public import public
 from triton_ops.formulas import activations as formulas
 from triton_ops.kernels.elementwise.ops import Elementwise
 
@@ -131,33 +132,39 @@ class Gelu(ElementwiseFunction):
         return run_forward(ctx, _gelu_operator(input, approximate), (input,))
 
 
+@public(functional.relu)
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0), with gradient 0 at 0."""
     refuse_bool("relu", input)
     return Relu._call_in_place(input) if inplace else Relu._call(input)
 
 
+@public()
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """min(max(x, 0), 6), with gradient 0 at both kinks."""
     refuse_bool("relu6", input)
     return Relu6._call_in_place(input) if inplace else Relu6._call(input)
 
 
+@public()
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """relu6(x + 3)/6, with gradient 0 at both kinks."""
     return Hardsigmoid._call_in_place(input) if inplace else Hardsigmoid._call(input)
 
 
+@public()
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """x·hardsigmoid(x), with gradient 0 at −3 and 1 at 3."""
     return Hardswish._call_in_place(input) if inplace else Hardswish._call(input)
 
 
+@public(functional.softsign)
 def softsign(input: Tensor) -> Tensor:
     """x/(1 + |x|)."""
     return Softsign._call(input)
 
 
+@public(functional.elu)
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and α·(eˣ − 1) elsewhere."""
     check_tensor("elu", "input", input)
@@ -166,6 +173,7 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return Elu._call_in_place(input, alpha) if inplace else Elu._call(input, alpha)
 
 
+@public(functional.gelu)
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x·Φ(x); or with `approximate="tanh"`, ½x·(1 + tanh(√(2/π)·(x + 0.044715x³)))."""
     if transforming_eagerly():
@@ -173,16 +181,19 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return Gelu.apply(input, approximate)
 
 
+@public(functional.silu)
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x·sigmoid(x)."""
     return Silu._call_in_place(input) if inplace else Silu._call(input)
 
 
+@public(torch.sigmoid)
 def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """1/(1 + e⁻ˣ). The gradient comes from x, so it lasts where the value has rounded to 1."""
     return into("sigmoid", out, Sigmoid._call(input))
 
 
+@public(torch.tanh)
 def tanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """tanh x. The gradient comes from x, so it lasts where the value has rounded to ±1."""
     return into("tanh", out, Tanh._call(input))

@@ -9,6 +9,7 @@ from triton_ops._runtime.checks import check_tensor
 from triton_ops._runtime.dtypes import autocast_dtype, autocast_to
 from triton_ops.autograd._common.arguments import into, refuse_bool
 from triton_ops.autograd._common.elementwise import ElementwiseFunction
+from triton_ops.autograd._common.public import public
 from triton_ops.formulas import arithmetic as formulas
 from triton_ops.formulas import normal
 from triton_ops.kernels.elementwise.ops import Elementwise
@@ -102,22 +103,26 @@ class _LearnedAxpby(ElementwiseFunction):
     )
 
 
+@public(torch.abs)
 def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """|x|, of floats or integers, with gradient 0 at 0."""
     refuse_bool("abs", input)
     return into("abs", out, Abs._call(input))
 
 
+@public(torch.cos)
 def cos(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """cos x."""
     return into("cos", out, Cos._call(input))
 
 
+@public(torch.erf)
 def erf(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The error function."""
     return into("erf", out, Erf._call(input))
 
 
+@public(torch.reciprocal)
 def reciprocal(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """1/x. As in PyTorch, autocast runs it in float32 everywhere but on the CPU."""
     check_tensor("reciprocal", "input", input)
@@ -126,6 +131,7 @@ def reciprocal(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     return into("reciprocal", out, Reciprocal._call(input))
 
 
+@public(torch.minimum)
 def minimum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The smaller of two tensors, or NaN if either is. A tie splits the gradient evenly."""
     check_tensor("minimum", "input", input)
@@ -133,6 +139,7 @@ def minimum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tenso
     return into("minimum", out, Minimum._call(input, other))
 
 
+@public(torch.maximum)
 def maximum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The larger of two tensors, or NaN if either is. A tie splits the gradient evenly."""
     check_tensor("maximum", "input", input)
@@ -140,6 +147,7 @@ def maximum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tenso
     return into("maximum", out, Maximum._call(input, other))
 
 
+@public()
 def axpby(x: Operand, y: Operand, alpha: Operand, beta: Operand) -> Tensor:
     """αx + βy. Each argument is a number or a tensor, and the tensors broadcast."""
     learned = any(isinstance(each, Tensor) for each in (alpha, beta))

@@ -25,6 +25,7 @@ from triton_ops.autograd._common.batch_norm_arguments import (
 )
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import first_order
+from triton_ops.autograd._common.public import public
 from triton_ops.formulas.activations import ACTIVATIONS, activation_named
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.batch_norm.ops import coefficients, gradients, normalise
@@ -45,6 +46,7 @@ _MASKS = ("relu", "relu6")
 _MODULES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
+@public(F.batch_norm)
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,

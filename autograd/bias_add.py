@@ -13,6 +13,7 @@ from triton_ops.autograd._common.arguments import broadcasts_to, check_along, ch
 from triton_ops.autograd._common.elementwise import Transformable, operand_gradients
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import padded
+from triton_ops.autograd._common.public import public
 from triton_ops.formulas.activations import ACTIVATIONS, COARSE_GELU, Activation, activation_named
 from triton_ops.formulas.bias import with_bias
 from triton_ops.kernels.elementwise.ops import Elementwise
@@ -90,6 +91,7 @@ class BiasAdd(KernelFunction):
         return padded(ctx, g if wants_dx and ctx.dx_is_g else dx, dbias)
 
 
+@public()
 def bias_add(x: Tensor, bias: Tensor, dim: int = -1, *, activation: str | None = None) -> Tensor:
     """act(x + bias). One backward pass gives both gradients.
 

@@ -18,6 +18,7 @@ from triton_ops.autograd._common.arguments import checked_for_kernels, distinct
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import gradients_on, padded
 from triton_ops.autograd._common.products import autocast, check_alike, in_dtype
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.cells import ops as gates
 from triton_ops.kernels.cells.ops import as_rows
 
@@ -167,6 +168,7 @@ class LstmCell(KernelFunction):
         return padded(ctx, dx, dh, dc, *others)
 
 
+@public()
 def lstm_cell(
     input: Tensor,
     hx: Sequence[Tensor],
@@ -237,6 +239,7 @@ class RnnCell(KernelFunction):
         return padded(ctx, *_linear_gradients(d_products, dbias, factors, needed))
 
 
+@public()
 def rnn_cell(
     input: Tensor,
     h: Tensor,

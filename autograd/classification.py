@@ -20,6 +20,7 @@ from triton_ops.autograd._common.class_loss_arguments import (
 )
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.autograd._common.public import public
 from triton_ops.formulas.classification import weighted
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.classification.ops import (
@@ -45,6 +46,9 @@ def _plain(x: Tensor, target: Tensor, weight: Tensor | None, options: Options) -
     kind, ignored, reduction, smoothing, dtype = options
     axis = class_axis(x.dim())
     x = x.to(compute_dtype(dtype))
+    if x.dim() > 2:
+        # PyTorch's backward pass refuses a channels-last input.
+        x = x.contiguous()
     if weight is None and kind != "soft" and smoothing < 1:
         # No factor here can be 0, so PyTorch's own loss is ours.
         arguments = (x, target.long(), None, None, ignored, None, reduction)
@@ -205,6 +209,7 @@ def _call(name: str, x: Tensor, target: Tensor, weight: Any, *rest: Any) -> Tens
     return CrossEntropy.apply(*distinct(x, target, weight), *rest)
 
 
+@public(F.cross_entropy)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -223,6 +228,7 @@ def cross_entropy(
     return _call("cross_entropy", input, target, weight, *rest)
 
 
+@public(F.nll_loss)
 def nll_loss(
     input: Tensor,
     target: Tensor,

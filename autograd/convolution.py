@@ -15,6 +15,7 @@ from triton_ops.autograd._common.conv_arguments import Pair, checked_conv_option
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import gradients_on, padded
 from triton_ops.autograd._common.products import autocast, in_dtype
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.convolution.ops import (
     composed_gradients,
     conv_gradients,
@@ -59,6 +60,7 @@ class Conv2d(KernelFunction):
         return padded(ctx, *spread(found, wanted))
 
 
+@public()
 def conv2d(
     input: Tensor,
     weight: Tensor,

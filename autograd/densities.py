@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from triton_ops.autograd._common.elementwise import ElementwiseFunction
+from triton_ops.autograd._common.public import public
 from triton_ops.formulas import bernoulli, normal
 from triton_ops.kernels.elementwise.ops import Elementwise
 from triton_ops.kernels.engines.pointwise import Operand
@@ -54,6 +55,7 @@ def _checked_sigma(operator: str, sigma: Operand) -> Operand:
     return sigma
 
 
+@public()
 def bernoulli_log_prob(x: Operand, probs: Operand) -> Tensor:
     """x·ln p + (1 − x)·ln(1 − p), and 0 at (0, 0) and (1, 1). The two broadcast.
 
@@ -62,6 +64,7 @@ def bernoulli_log_prob(x: Operand, probs: Operand) -> Tensor:
     return BernoulliLogProb._call(x, probs)
 
 
+@public()
 def gaussian(x: Tensor, sigma: Operand = 1.0) -> Tensor:
     """exp(−x²/2σ²)/(2πσ²): the density of a round Gaussian in the plane, at radius x.
 
@@ -70,6 +73,7 @@ def gaussian(x: Tensor, sigma: Operand = 1.0) -> Tensor:
     return Gaussian._call(x, _checked_sigma("gaussian", sigma))
 
 
+@public()
 def laplacian_of_gaussian(x: Tensor, sigma: Operand = 1.0) -> Tensor:
     """The second derivative of `gaussian` in x, G·(x² − σ²)/σ⁴. It is no image filter."""
     return LaplacianOfGaussian._call(x, _checked_sigma("laplacian_of_gaussian", sigma))

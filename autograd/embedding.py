@@ -12,10 +12,12 @@ from torch import Tensor
 from triton_ops._runtime.backend import PYTORCH, choose_path, fall_back, uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, common_device
 from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
+from triton_ops._runtime.library import signs_resolved
 from triton_ops._runtime.recording import on_every_call
 from triton_ops._runtime.torch_compat import outside_compiled_graphs
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import first_order, padded
+from triton_ops.autograd._common.public import public
 from triton_ops.autograd.indexing import check_index_tensor, dense_gradient
 from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.kernels.engines.segments.consumers import consumed
@@ -186,6 +188,8 @@ def _table_gradient(ctx: Any, gradients: RowGradients) -> Tensor | None:
         gradients = over_frequency(gradients)
     if ctx.sparse_table is None:
         return dense_gradient(gradients, 0, kernels)
+    # An optimizer that consumes the rows launches on them directly.
+    gradients = signs_resolved(gradients)
     if consumed(ctx.sparse_table(), gradients, kernels):
         return None
     (values,) = first_order(
@@ -219,6 +223,7 @@ def _apply(function: Any, sparse: bool, *args: Any) -> Tensor:
     return function.apply(*args)
 
 
+@public(F.embedding)
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -238,6 +243,7 @@ def embedding(
     return _apply(Embedding, sparse, *args)
 
 
+@public()
 def embedding_bag(
     input: Tensor,
     weight: Tensor,

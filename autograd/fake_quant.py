@@ -19,6 +19,7 @@ from triton_ops.autograd._common.arguments import (
 )
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import gradients_on, padded
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.engines.pointwise import Operand
 from triton_ops.kernels.fake_quant.ops import quantise, route, unpacked
 from triton_ops.kernels.fake_quant.plain import plain_quantise, plain_route
@@ -107,6 +108,7 @@ def _as_tensor(name: str, limit: Operand, other: Operand, x: Tensor) -> Tensor:
     return scalar_on(x.device, check_tensor(_NAME, name, limit))
 
 
+@public()
 def fake_quant_min_max(
     x: Tensor,
     min: Operand,

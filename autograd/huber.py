@@ -16,6 +16,7 @@ from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
 from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.distance_losses.ops import (
     huber_gradient_passes,
     huber_gradients,
@@ -137,6 +138,7 @@ def _loss(
     return HuberLoss.apply(*distinct(x, target, reduction, width, weight, mask))
 
 
+@public()
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -154,6 +156,7 @@ def huber_loss(
     return _loss(input, target, weight, mask, delta, False, reduction)
 
 
+@public()
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,

@@ -14,6 +14,7 @@ from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
 from triton_ops.autograd._common.arguments import checked_dim, into
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import first_order
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.kernels.indexing.ops import dense, gather
 from triton_ops.kernels.indexing.plain import composed_dense
@@ -96,6 +97,7 @@ class IndexSelect(KernelFunction):
         return dense_gradient(gradients, dim, ctx.kernels), None, None
 
 
+@public()
 def take(input: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The elements of `input` at `index`, counted in row-major order, as `torch.take`.
 
@@ -106,6 +108,7 @@ def take(input: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     return into("take", out, Take.apply(input, index))
 
 
+@public()
 def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The slices of `input` along `dim` that `index` lists, as `torch.index_select`.
 

@@ -12,6 +12,7 @@ from triton_ops._runtime.checks import check_dtype, check_tensor
 from triton_ops._runtime.dtypes import FLOATS, INTEGERS
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import input_gradient, padded
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.common.images import integer, is_channels_last
 from triton_ops.kernels.layouts.kernels import BLOCK
 from triton_ops.kernels.layouts.ops import from_blocks, to_blocks
@@ -103,21 +104,25 @@ class FromFractalNz(_Conversion):
         return _from_blocks(ctx, "from_fractal_nz: size", x, shape, True)
 
 
+@public()
 def to_nc1hwc0(x: Tensor) -> Tensor:
     """out[n, p, h, w, b] = x[n, 16p + b, h, w], with zeros past the last channel."""
     return ToNc1hwc0.apply(x)
 
 
+@public()
 def from_nc1hwc0(x: Tensor, channels: int) -> Tensor:
     """The contiguous (N, channels, H, W) tensor that `to_nc1hwc0` turns into x."""
     return FromNc1hwc0.apply(x, channels)
 
 
+@public()
 def to_fractal_nz(x: Tensor) -> Tensor:
     """out[..., p, q, a, b] = x[..., 16q + a, 16p + b], with zeros past the last row and column."""
     return ToFractalNz.apply(x)
 
 
+@public()
 def from_fractal_nz(x: Tensor, size: Sequence[int]) -> Tensor:
     """The contiguous matrices of `size` (m, n) that `to_fractal_nz` turns into x."""
     return FromFractalNz.apply(x, size)

@@ -11,6 +11,7 @@ from triton_ops._runtime.backend import PYTORCH, choose_path, uses_kernels
 from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
 from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.distance_losses.ops import (
     normal_kl_gradient_passes,
     normal_kl_gradients,
@@ -46,6 +47,7 @@ class NormalKl(KernelFunction):
         )
 
 
+@public()
 def normal_kl(mean: Tensor, scale: Tensor) -> Tensor:
     """KL(N(μ, diag s²) ‖ N(0, I)) = ½ Σ (μ² + s² − 1 − ln s²), summed over the last axis.
 

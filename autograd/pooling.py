@@ -13,6 +13,7 @@ from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops.autograd._common.arguments import checked_for_kernels
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import input_gradient, padded
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.pooling import ops, plain
 from triton_ops.kernels.pooling.geometry import (
     Pool,
@@ -148,6 +149,7 @@ def _for_accumulation(input: Tensor, pool: Pool) -> Tensor:
     return input.to(compute_dtype(input.dtype)) if overlap and input.requires_grad else input
 
 
+@public()
 def max_pool2d(
     input: Tensor,
     kernel_size: Sizes,
@@ -175,6 +177,7 @@ def max_pool2d(
     )
 
 
+@public()
 def avg_pool2d(
     input: Tensor,
     kernel_size: Sizes,
@@ -194,6 +197,7 @@ def avg_pool2d(
     return AvgPool2d.apply(input, kernel_size, stride, padding, *options)
 
 
+@public()
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """`torch.nn.functional.adaptive_avg_pool2d`. A size of `None` keeps the input's."""
     if choose_path("adaptive_avg_pool2d", input) != KERNELS:

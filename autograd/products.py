@@ -16,6 +16,7 @@ from triton_ops.autograd._common.arguments import broadcasts_to, checked_for_ker
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import gradients_on, padded
 from triton_ops.autograd._common.products import autocast, check_alike, in_dtype
+from triton_ops.autograd._common.public import public
 from triton_ops.autograd.bias_add import bias_add
 from triton_ops.formulas.activations import activation_named
 from triton_ops.formulas.on_torch import on_torch
@@ -72,6 +73,7 @@ class Matmul(KernelFunction):
         return padded(ctx, *_gradients(ctx, g, *ctx.saved_tensors, None, None))
 
 
+@public(torch.matmul)
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.matmul`: vectors, matrices and batches that broadcast, read where they lie."""
     input, other = autocast(input, other)
@@ -141,6 +143,7 @@ class Linear(KernelFunction):
         return padded(ctx, dx, None if dw is None else dw.t(), dbias)
 
 
+@public(F.linear)
 def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:

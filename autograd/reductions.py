@@ -16,6 +16,7 @@ from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd._common.arguments import checked_axes, checked_dim, chosen_dtype, into
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import gradients_on, input_gradient, padded
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.engines.rows import reduced_shape
 from triton_ops.kernels.reductions.ops import reduce, reduce_backward, scan
 
@@ -110,6 +111,7 @@ class Mean(_Reduction):
         return _forward(ctx, *_mean_arguments(x, dim, keepdim, dtype))
 
 
+@public(torch.mean)
 def mean(
     input: Tensor,
     dim: Dims = None,
@@ -163,6 +165,7 @@ class Var(_Reduction):
         return out
 
 
+@public(torch.var)
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -224,6 +227,7 @@ def _extreme(name: str, x: Tensor, dim: Dims, keepdim: bool, ties: str) -> Tenso
     return _plain(name, widened(x), *arguments[2:]).to(x.dtype)
 
 
+@public(torch.amax)
 def amax(
     input: Tensor,
     dim: Dims = (),
@@ -239,6 +243,7 @@ def amax(
     return into("amax", out, _extreme("amax", input, dim, keepdim, ties))
 
 
+@public(torch.amin)
 def amin(
     input: Tensor,
     dim: Dims = (),
@@ -284,6 +289,7 @@ class Cumsum(KernelFunction):
         return padded(ctx, input_gradient(ctx.kernels, scan, composed, g, ctx.dim, True, ctx.dtype))
 
 
+@public(torch.cumsum)
 def cumsum(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:

@@ -15,6 +15,7 @@ from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd._common.function import KernelFunction
 from triton_ops.autograd._common.gradients import first_order, padded
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.common.images import integer, is_channels_last, pair
 from triton_ops.kernels.roi_align.ops import resample
 
@@ -107,6 +108,7 @@ class _Resample(torch.autograd.Function):
         return padded(ctx, found)
 
 
+@public()
 def roi_align(
     input: Tensor,
     boxes: Boxes,

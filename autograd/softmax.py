@@ -11,8 +11,9 @@ from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.checks import check_dtype, check_tensor, warn
 from triton_ops._runtime.dtypes import readable_as, widened
 from triton_ops.autograd._common.arguments import checked_dim, chosen_dtype, into
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, apply_eagerly
 from triton_ops.autograd._common.gradients import input_gradient, padded
+from triton_ops.autograd._common.public import public
 from triton_ops.kernels.softmax.ops import softmax_pass
 
 __all__ = ["LogSoftmax", "Softmax", "log_softmax", "softmax"]
@@ -78,12 +79,17 @@ class LogSoftmax(_SoftmaxFamily):
         return _forward(ctx, "log_softmax", x, dim, dtype)
 
 
-def _call(name: str, x: Tensor, dim: int | None, dtype: Any) -> Tensor:
+def _call(name: str, x: Tensor, dim: int | None, dtype: Any, out: Tensor | None) -> Tensor:
     if choose_path(name, x, dtypes=None) == KERNELS:
-        return (LogSoftmax if name == "log_softmax" else Softmax).apply(x, dim, dtype)
-    return _plain(name, x, *_arguments(name, x, dim, dtype))
+        function, args = LogSoftmax if name == "log_softmax" else Softmax, (x, dim, dtype)
+        compiling = torch.compiler.is_compiling()
+        y = function.apply(*args) if compiling else apply_eagerly(function, args)
+    else:
+        y = _plain(name, x, *_arguments(name, x, dim, dtype))
+    return y if out is None else into(name, out, y)
 
 
+@public(torch.softmax)
 def softmax(
     input: Tensor,
     dim: int | None = None,
@@ -93,9 +99,10 @@ def softmax(
     _stacklevel: int = 3,
 ) -> Tensor:
     """exp(x) / Σ exp(x) along `dim`, as `torch.softmax`. A wider `dtype` costs no copy of x."""
-    return into("softmax", out, _call("softmax", input, dim, dtype))
+    return _call("softmax", input, dim, dtype, out)
 
 
+@public(torch.log_softmax)
 def log_softmax(
     input: Tensor,
     dim: int | None = None,
@@ -105,4 +112,4 @@ def log_softmax(
     _stacklevel: int = 3,
 ) -> Tensor:
     """x − ln Σ exp(x) along `dim`, as `torch.log_softmax`. The arguments are those of `softmax`."""
-    return into("log_softmax", out, _call("log_softmax", input, dim, dtype))
+    return _call("log_softmax", input, dim, dtype, out)

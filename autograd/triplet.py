@@ -14,6 +14,7 @@ from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
 from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.public import public
 from triton_ops.formulas import triplet
 from triton_ops.kernels.distance_losses.ops import (
     triplet_gradient_passes,
@@ -112,6 +113,7 @@ def _plain(three: tuple[Tensor, ...], *options: Any) -> Tensor:
     return loss.to(dtype)
 
 
+@public()
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

@@ -16,6 +16,7 @@ from triton_ops._runtime.library import needs_dispatcher
 from triton_ops._runtime.torch_compat import jit_tracing, transforming
 from triton_ops.autograd._common.arguments import into
 from triton_ops.autograd._common.elementwise import ElementwiseFunction
+from triton_ops.autograd._common.public import public
 from triton_ops.formulas import xfamily as formulas
 from triton_ops.kernels.elementwise.ops import Elementwise
 from triton_ops.kernels.engines.pointwise import Operand
@@ -95,6 +96,7 @@ def _call(name: str, x: Any, y: Any, mask_zero: bool, out: Any, input: Any, othe
     return into(name, out, _CALLS[name](x, y, bool(mask_zero)))
 
 
+@public(torch.xlogy)
 def xlogy(
     x: Operand | None = None,
     y: Operand | None = None,
@@ -112,6 +114,7 @@ def xlogy(
     return _call("xlogy", x, y, mask_zero, out, input, other)
 
 
+@public()
 def xlog1py(
     x: Operand | None = None,
     y: Operand | None = None,
@@ -125,6 +128,7 @@ def xlog1py(
     return _call("xlog1py", x, y, mask_zero, out, input, other)
 
 
+@public()
 def xdivy(
     x: Operand | None = None,
     y: Operand | None = None,

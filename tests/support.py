@@ -68,11 +68,24 @@ LAYOUTS = {
 }
 
 
+def _lazily_negated(values):
+    if values.dtype not in (torch.float32, torch.float64):
+        return values
+    return torch.complex(values, -values).conj().imag
+
+
+_RARER_LAYOUTS = {
+    "channels-last": lambda t: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t,
+    "negated": _lazily_negated,
+}
+
+
 def relaid(values, layout):
     """A leaf with the values of a tensor, in one of `LAYOUTS`. Anything else passes through."""
     if not isinstance(values, torch.Tensor):
         return values
-    return LAYOUTS[layout](values.detach().clone()).requires_grad_(values.requires_grad)
+    move = (LAYOUTS | _RARER_LAYOUTS)[layout]
+    return move(values.detach().clone()).detach().requires_grad_(values.requires_grad)
 
 
 def far_apart(values):

@@ -1,5 +1,9 @@
 """What every operator promises, checked on every row of the workload table."""
 
+import functools
+import inspect
+
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -27,6 +31,16 @@ def ours(row, size, dtype=torch.float64):
 
 def reference(row, size, dtype=torch.float64):
     return row.trial("eager", Maker(size, dtype, DEVICE, widened=True))
+
+
+def run_relaid(row, layout):
+    trial = ours(row, TINY)
+    trial.inputs = [relaid(value, layout) for value in trial.inputs]
+    trial.run("forward")
+    trial.prepare("backward")
+    trial.incoming = [relaid(g, layout) for g in trial.incoming]
+    trial.run("backward")
+    return trial.results()
 
 
 def wants_gradient(value):
@@ -90,6 +104,69 @@ def test_any_layout_of_inputs_and_incoming_gradients(row, layout):
         trial.incoming = [move(g) for g in trial.incoming]
         trial.run("backward")
     assert_matches(trial.results(), reference(row, TINY, dtype).run_all(), dtype)
+
+
+@every_row
+@pytest.mark.parametrize("layout", ["transposed", "sliced", "channels-last", "negated"])
+def test_the_plain_path_takes_any_layout(row, layout):
+    with triton_ops.use_backend("torch"):
+        found = run_relaid(row, layout)
+    assert_matches(found, reference(row, TINY).run_all(), torch.float64)
+
+
+@every_operator
+def test_lazily_negated_inputs_and_gradients(row):
+    with launches():
+        found = run_relaid(row, "negated")
+    assert_matches(found, reference(row, TINY).run_all(), torch.float64)
+
+
+@every_operator
+@pytest.mark.parametrize("path", ["triton", "torch"])
+def test_a_result_can_be_modified_in_place(row, path):
+    def gradients(trial):
+        function, leaves = of_leaves(trial)
+        out = function(*leaves)[0]
+        out *= 3
+        try:
+            return torch.autograd.grad(out.square().sum(), leaves, allow_unused=True)
+        except RuntimeError as error:
+            # The backward pass reads the result, as softmax's does.
+            assert "modified by an inplace operation" in str(error)  # noqa: PT017
+            return None
+
+    wanted = gradients(reference(row, TINY))
+    for _ in ("recorded", "replayed"):
+        with triton_ops.use_backend(path):
+            found = gradients(ours(row, TINY))
+        if wanted is not None:
+            assert_matches(found, wanted, torch.float64)
+
+
+@pytest.mark.parametrize(
+    "row", [row for row in FIRST_ROWS if row.name != "batch_norm_act"], ids=lambda row: row.label
+)
+@pytest.mark.parametrize("path", ["triton", "torch"])
+def test_numbers_may_be_numpy_scalars(row, path, monkeypatch):
+    function = getattr(triton_ops, row.name)
+
+    def spelled(value):
+        kind = {bool: np.bool_, int: np.int32, float: np.float64}.get(type(value))
+        return kind(value) if kind else value
+
+    def call(*args, **kwargs):
+        """Passes every default too."""
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return function(**{name: spelled(value) for name, value in bound.arguments.items()})
+
+    assert hasattr(function, "__wrapped__"), "decorate the function with @public"
+    monkeypatch.setattr(triton_ops, row.name, call)
+    trial = ours(row, TINY)
+    if getattr(row.ours, "func", row.ours) is function:
+        trial.function = functools.partial(call, **getattr(row.ours, "keywords", {}))
+    with triton_ops.use_backend(path):
+        assert_matches(trial.run_all(), reference(row, TINY).run_all(), torch.float64)
 
 
 @every_row
@@ -206,11 +283,16 @@ def test_the_backward_pass_uses_the_forward_passes_backend(row):
 REFUSE_TRANSFORMS = {"fake_quant_min_max", "roi_align"} | {
     f"{way}_{layout}" for way in ("to", "from") for layout in ("nc1hwc0", "fractal_nz")
 }
-PYTORCH_REFUSES = {("embedding_bag", "jvp"), ("lstm_cell", "vmap")}
+PYTORCH_REFUSES = {
+    ("embedding_bag", "jvp"),
+    ("embedding_bag", "jvp of jvp"),
+    ("huber_loss", "jvp of jvp"),
+    ("lstm_cell", "vmap"),
+}
 
 
 @every_operator
-@pytest.mark.parametrize("transform", ["grad", "jvp", "vmap"])
+@pytest.mark.parametrize("transform", ["grad", "jvp", "jvp of jvp", "vmap"])
 def test_transforms_are_right_or_refuse(row, transform):
     def run(trial):
         function, leaves = of_leaves(trial)
@@ -218,8 +300,13 @@ def test_transforms_are_right_or_refuse(row, transform):
         if transform == "grad":
             loss = torch.func.grad(lambda *ts: sum((out * out).sum() for out in function(*ts)))
             return [loss(*leaves)]
-        if transform == "jvp":
-            return torch.func.jvp(function, leaves, tuple(map(torch.cos, leaves)))[1]
+
+        def derivative(function):
+            tangents = tuple(map(torch.cos, leaves))
+            return lambda *ts: torch.func.jvp(function, ts, tangents)[1]
+
+        if transform.startswith("jvp"):
+            return derivative(function if transform == "jvp" else derivative(function))(*leaves)
         return torch.func.vmap(function)(*(torch.stack([leaf, 0.75 * leaf]) for leaf in leaves))
 
     with triton_ops.use_backend("auto"):

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from triton_ops._runtime.backend import PYTORCH, uses_kernels
 from triton_ops._runtime.checks import check_tensor, check_writable
 from triton_ops._runtime.library import needs_dispatcher, spread
-from triton_ops._runtime.torch_compat import transforming
+from triton_ops._runtime.torch_compat import set_forward_ad_enabled, transforming
 from triton_ops.autograd._common.arguments import check_overwritable, distinct, scalar_on
-from triton_ops.autograd._common.function import KernelFunction, apply_eagerly
+from triton_ops.autograd._common.function import KernelFunction, apply_eagerly, returning_no_views
 from triton_ops.autograd._common.gradients import first_order, padded, save_operands, saved_operands
 from triton_ops.kernels.elementwise.ops import Elementwise, Options, Targets
 
@@ -71,6 +72,7 @@ class ElementwiseFunction(KernelFunction):
             original = x.clone() if tracked and 0 in operator.reads else None
             return _InPlace.apply(x, original, operator, *rest)
 
+        forward = returning_no_views(forward)
         function: Any
         for function in (forward, _call, _call_in_place):
             setattr(cls, function.__name__, staticmethod(function))
@@ -164,12 +166,18 @@ class Transformable(torch.autograd.Function):
         # The Jacobian is diagonal, so a gradient formula carries tangents as it does gradients.
         shape, dtype = ctx.result
         terms = []
-        for i, tangent in enumerate(tangents):
-            if tangent is not None:
-                targets = tuple(ctx.result if j == i else None for j in range(len(ctx.targets)))
-                inputs = [tangent.to(dtype).expand(shape), *saved_operands(ctx)]
-                terms += ctx.operator.backward(inputs, targets, ctx.options, PYTORCH)
-        return functools.reduce(torch.add, terms)
+        # PyTorch turns forward mode off in here, so an outer `jvp` would see a constant. With it
+        # on, the saved tensors must shed this level's tangents.
+        with set_forward_ad_enabled(True):
+            saved = [
+                unpack_dual(t).primal if isinstance(t, Tensor) else t for t in saved_operands(ctx)
+            ]
+            for i, tangent in enumerate(tangents):
+                if tangent is not None:
+                    targets = tuple(ctx.result if j == i else None for j in range(len(ctx.targets)))
+                    inputs = [tangent.to(dtype).expand(shape), *saved]
+                    terms += ctx.operator.backward(inputs, targets, ctx.options, PYTORCH)
+            return functools.reduce(torch.add, terms)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, operator: Elementwise, *args: Any) -> tuple[Tensor, int]:

@@ -15,6 +15,7 @@ from triton_ops._runtime.replay import prepare
 from triton_ops._runtime.torch_compat import (
     any_requires_grad,
     bare_apply,
+    base_of,
     jit_tracing,
     never_traced,
     transforming,
@@ -35,6 +36,8 @@ class KernelFunction(torch.autograd.Function):
     _on_kernels: ClassVar[Callable[..., bool]]
 
     def __init_subclass__(cls) -> None:
+        if "forward" in vars(cls) and cls.forward.__module__.startswith("triton_ops."):
+            cls.forward = staticmethod(returning_no_views(cls.forward))  # type: ignore[assignment]
         # The node takes the class's name, which profiles and `grad_fn` show.
         cls._node = bare_apply(type(cls.__name__, (_Node,), {}))
         cls._forward_passes = [functools.partial(_forward, cls, each) for each in (False, True)]
@@ -45,6 +48,35 @@ class KernelFunction(torch.autograd.Function):
         if kwargs or torch.compiler.is_compiling() or transforming():
             return super().apply(*args, **kwargs)
         return apply_eagerly(cls, args)
+
+
+def returning_no_views(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd forbids writing in place to a view that a Function made, as in `y *= 3`."""
+
+    @functools.wraps(forward)
+    def checked(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        found = forward(ctx, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return found
+        if isinstance(found, Tensor):
+            return _standalone(ctx, found, args, ())
+        return tuple([_standalone(ctx, each, args, found) for each in found])
+
+    return checked
+
+
+def _standalone(ctx: Any, out: Tensor, args: Sequence[Any], outputs: Sequence[Tensor]) -> Tensor:
+    base = base_of(out)
+    # Two handles on one result must stay views, so that a write to one cannot go unnoticed.
+    shared = sum(base_of(each) is base for each in outputs) > 1
+    if base is out or shared or any(out is each for each in args):
+        return out
+    of_input = any(isinstance(each, Tensor) and base_of(each) is base for each in args)
+    own = out.clone() if of_input else out.detach()
+    if saved := ctx.to_save:
+        # Higher derivatives reach the inputs through a saved result only if it is the one returned.
+        ctx.save_for_backward(*[own if each is out else each for each in saved])
+    return own
 
 
 @never_traced
@@ -85,6 +117,10 @@ class _Context:
         self.needs_input_grad = tuple(map(bool, needs_input_grad))
         self.saved_tensors = saved_tensors
         self.marks: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+
+    @property
+    def to_save(self) -> Sequence[Any]:
+        return self.saved_tensors
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors

@@ -11,6 +11,7 @@ import torch
 
 import triton_ops
 from tests.support import ROOT, launches, tensor
+from triton_ops._runtime.language import jit
 from triton_ops.formulas.on_torch import FUNCTIONS
 from triton_ops.kernels.elementwise import ops
 
@@ -78,3 +79,37 @@ def test_anything_else_is_refused_before_either_path_runs(define, line, named):
 def test_the_manual_lists_every_function():
     listed = re.findall(r"`tl\.(\w+)`", (ROOT / "docs/adding-an-operator.md").read_text())
     assert set(FUNCTIONS) <= set(listed)
+
+
+@jit
+def product(x, y):
+    return x * y
+
+
+@jit
+def from_y(g, y):
+    return g * y
+
+
+@jit
+def from_out(g, out):
+    return g * out
+
+
+@jit
+def from_unknown(g, z):
+    return g * z
+
+
+@pytest.mark.parametrize(
+    ("name", "gradients", "message"),
+    [
+        ("silu", (from_y, from_y), "already an elementwise operator named 'silu'"),
+        ("new", (from_y, from_out), "must take the same arguments"),
+        ("new", (from_y,), "for each of"),
+        ("new", (from_unknown, None), "takes any of"),
+    ],
+)
+def test_a_bad_definition_is_refused(name, gradients, message):
+    with pytest.raises(ValueError, match=message):
+        ops.Elementwise(name, product, gradients)

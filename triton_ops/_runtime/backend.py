@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -111,8 +112,8 @@ def choose_path(
 ) -> int:
     """KERNELS or PLAIN as the backend says; or PYTORCH, where no Function here can take the call.
 
-    That is so under a transform, for a sparse or nested operand, for an option that the caller
-    names as `lacking` a kernel, and if `dtype`, by default the first operand's, is not in `dtypes`.
+    That is so under a transform, for a sparse, nested or distributed operand, for an option
+    named as `lacking` a kernel, and if `dtype`, by default the first operand's, is not in `dtypes`.
     The `"triton"` backend refuses such a call. Bad operands are left for the Function to name.
     """
     first = operands[0]
@@ -120,9 +121,11 @@ def choose_path(
         return KERNELS
     if not all_strided(*operands):
         lacking = "of a sparse or nested tensor"
+    elif type(first) is not Tensor and is_dtensor(first):
+        lacking = "of a DTensor"
     elif dtypes is not None and (dtype or first.dtype) not in dtypes:
         lacking = f"in {short_name(dtype or first.dtype)}"
-    elif transforming_eagerly():
+    elif not torch.compiler.is_compiling() and transforming():
         lacking = "under torch.func or forward-mode AD"
     elif not lacking:
         return KERNELS if uses_kernels(first.device) else PLAIN
@@ -133,6 +136,12 @@ def choose_path(
 def transforming_eagerly() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is under way, outside compilation."""
     return not torch.compiler.is_compiling() and transforming()
+
+
+def is_dtensor(value: object) -> bool:
+    # Importing DTensor takes a second, and nothing can be one until somebody has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def all_strided(*operands: object) -> bool:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.recording import active
-from triton_ops._runtime.replay import prepare, replayed
+from triton_ops._runtime.recording import active, mapped
+from triton_ops._runtime.replay import prepare
 from triton_ops._runtime.torch_compat import Function, dispatch_modes, never_traced
 
 _library = torch.library.Library("triton_ops", "FRAGMENT")
@@ -56,7 +57,18 @@ def operator(
     def register(function: Function) -> Function:
         schema = torch.library.infer_schema(function, mutates_args=mutates)
         _library.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
-        _library.impl(name, replayed(function, wanted), "CompositeExplicitAutograd")
+        names = [*inspect.signature(function).parameters]
+        written = [names.index(each) for each in mutates]
+
+        @never_traced
+        def implementation(*args: Any) -> Any:
+            if (run := prepare(function, args, wanted)) is not None:
+                return run()
+            return _with_signs_resolved(function, args, written)
+
+        _library.impl(name, implementation, "CompositeExplicitAutograd")
+        # PyTorch's own fallback skips a list of optional tensors, and writes back only one tensor.
+        _library.impl(name, torch.library.fallthrough_kernel, "Negative")
         torch.library.register_fake(f"triton_ops::{name}", fake or function, lib=_library)
         registered = getattr(torch.ops.triton_ops, name).default
         IMPLEMENTATIONS[registered] = function
@@ -74,6 +86,23 @@ def operator(
         return cast(Function, call)
 
     return register
+
+
+def signs_resolved(values: Any) -> Any:
+    """A kernel reads memory, so it needs a copy of any tensor whose negation is only a flag."""
+    return mapped(lambda t: t.resolve_neg() if isinstance(t, Tensor) else t, values)
+
+
+def _with_signs_resolved(
+    function: Callable[..., Any], args: Sequence[Any], written: Sequence[int]
+) -> Any:
+    """Call the function on copies of lazily negated tensors, and write back those it changes."""
+    resolved = signs_resolved(args)
+    result = function(*resolved)
+    for i in written:
+        if resolved[i] is not args[i]:
+            args[i].copy_(resolved[i])
+    return result
 
 
 def spread(found: Sequence[Tensor | None], wanted: Sequence[Any]) -> list[Tensor | None]:

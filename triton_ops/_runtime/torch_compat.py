@@ -26,6 +26,7 @@ any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 graph_task_id: Callable[[], int] = _C._current_graph_task_id
 has_storage: Callable[[Tensor], bool] = _C._has_storage
+set_forward_ad_enabled = forward_ad._set_fwd_grad_enabled
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 will_execute: Callable[[Any], bool] = _C._will_engine_execute_node
 

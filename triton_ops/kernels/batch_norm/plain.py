@@ -35,7 +35,13 @@ def plain_forward(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
             momentum = 1 / float(norm.batches)
     # PyTorch keeps the batch statistics in the parameters' dtype, so widen 16-bit parameters.
     compute = compute_dtype(dtype)
-    weight, bias, mean, variance = [None if t is None else t.to(compute) for t in norm[:4]]
+    # Its backward pass on a CPU also ignores these tensors' strides.
+    weight, bias, mean, variance = [
+        t if t is None else t.to(compute).contiguous() for t in norm[:4]
+    ]
+    if not norm.training and mean is not None and variance is not None and torch.is_grad_enabled():
+        # A training call before the backward pass would move them, with no error.
+        mean, variance = mean.clone(), variance.clone()
     if weight is None and compute != dtype:
         weight = x.new_ones(x.shape[1:2], dtype=compute)
     out = F.batch_norm(

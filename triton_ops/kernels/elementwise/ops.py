@@ -49,13 +49,17 @@ class Elementwise(Constant):
         integers: Literal["promote", "keep", "refuse"] = "promote",
         native: Callable[..., Tensor | None] | None = None,
     ) -> None:
+        if name in _BY_NAME:
+            raise ValueError(
+                f"there is already an elementwise operator named {name!r}; compiled graphs find "
+                "an operator by its name, so choose another"
+            )
         for formula in filter(None, (value, *gradients)):
             check_portable(formula)
         self.name, self.value, self.gradients = name, value, tuple(gradients)
         self.integers, self.native = integers, native
         self.operands = _tensor_parameters(value)
-        _, *read = _tensor_parameters(next(each for each in gradients if each is not None))
-        self.reads = tuple((*self.operands, "out").index(name) for name in read)
+        self.reads = _checked_reads(name, value, self.gradients)
         _BY_NAME[name] = self
 
     @staticmethod
@@ -134,8 +138,36 @@ class Elementwise(Constant):
             check_tensor(self.name, " or ".join(self.operands[:2]), operands[0])
 
 
+def _parameters(formula: JitFunction) -> tuple[str, ...]:
+    return tuple(inspect.signature(formula.fn).parameters)
+
+
 def _tensor_parameters(formula: JitFunction) -> tuple[str, ...]:
-    return tuple(name for name in inspect.signature(formula.fn).parameters if not name.isupper())
+    return tuple(name for name in _parameters(formula) if not name.isupper())
+
+
+def _checked_reads(name: str, value: JitFunction, gradients: Sequence[Any]) -> tuple[int, ...]:
+    """The places, among the operands and then the value, of what the gradient formulas read."""
+    operands = _tensor_parameters(value)
+    if len(gradients) != len(operands) or not any(gradients):
+        raise ValueError(
+            f"{name}: give a gradient formula, or None, for each of {operands}, and at least one"
+        )
+    formulas = [each for each in gradients if each is not None]
+    signatures = [_parameters(each)[1:] for each in formulas]
+    if len(set(signatures)) > 1:
+        raise ValueError(
+            f"{name}: the gradient formulas run in one pass, so all must take the same arguments "
+            f"after g, but they take {' and '.join(map(str, dict.fromkeys(signatures)))}"
+        )
+    readable, options = (*operands, "out"), _parameters(value)[len(operands) :]
+    read = _tensor_parameters(formulas[0])[1:]
+    if not set(read) <= set(readable) or signatures[0] != (*read, *options):
+        raise ValueError(
+            f"{name}: after g, a gradient formula takes any of {readable} and then the options "
+            f"{options}, but these take {signatures[0]}"
+        )
+    return tuple(map(readable.index, read))
 
 
 # The same two passes as PyTorch operators, whose schemas hold only flat lists.
