@@ -170,7 +170,8 @@ def max_pool2d(
         pool = sliding_pool("max_pool2d", input, kernel_size, stride, padding, dilation, ceil_mode)
         if _pytorch_supports(pool):
             x = _for_accumulation(input, pool)
-            found: Any = F.max_pool2d(x, *as_arguments(pool), ceil_mode, bool(return_indices))
+            run: Any = F.max_pool2d_with_indices if return_indices else F.max_pool2d
+            found = run(x, *as_arguments(pool), ceil_mode)
             return (found[0].to(input.dtype), found[1]) if return_indices else found.to(input.dtype)
     return MaxPool2d.apply(
         input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, ties

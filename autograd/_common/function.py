@@ -181,7 +181,7 @@ class _Node(torch.autograd.Function):
     @never_traced
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
-        args = (bytes(ctx.needs_input_grad), len(saved), *ctx.state, *saved, *incoming)
+        args: Any = (bytes(ctx.needs_input_grad), len(saved), *ctx.state, *saved, *incoming)
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or transforming():
             return _backward(*args)
         run = prepare(_backward, args)
