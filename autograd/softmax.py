@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import KERNELS, choose_path
+from triton_ops._runtime.backend import KERNELS, choose_path, uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_tensor, warn
 from triton_ops._runtime.dtypes import readable_as, widened
+from triton_ops._runtime.torch_compat import transforming
 from triton_ops.autograd._common.arguments import checked_dim, chosen_dtype, into
 from triton_ops.autograd._common.function import KernelFunction, apply_eagerly
 from triton_ops.autograd._common.gradients import input_gradient, padded
@@ -80,10 +81,13 @@ class LogSoftmax(_SoftmaxFamily):
 
 
 def _call(name: str, x: Tensor, dim: int | None, dtype: Any, out: Tensor | None) -> Tensor:
-    if choose_path(name, x, dtypes=None) == KERNELS:
-        function, args = LogSoftmax if name == "log_softmax" else Softmax, (x, dim, dtype)
-        compiling = torch.compiler.is_compiling()
-        y = function.apply(*args) if compiling else apply_eagerly(function, args)
+    function = LogSoftmax if name == "log_softmax" else Softmax
+    eager = type(x) is Tensor and not (torch.compiler.is_compiling() or transforming())
+    if eager and uses_kernels(x.device):
+        # The usual call has no host time to spare for `choose_path`. The Function checks the rest.
+        y = apply_eagerly(function, (x, dim, dtype))
+    elif choose_path(name, x, dtypes=None) == KERNELS:
+        y = function.apply(x, dim, dtype)
     else:
         y = _plain(name, x, *_arguments(name, x, dim, dtype))
     return y if out is None else into(name, out, y)
