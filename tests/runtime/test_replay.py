@@ -49,6 +49,16 @@ def test_a_second_call_skips_the_body_and_repeats_pytorchs_operators():
     assert len(runs) == 1
 
 
+def test_a_busy_cache_records_a_layout_only_when_it_comes_back(monkeypatch):
+    monkeypatch.setattr(replay, "RECORDED_AT_ONCE", 0)
+    function, runs = counted(lambda x, y: x - 2 * y)
+    x, y = randn(3), randn(3)
+    # The aliased calls find the note that the first call left, and must not record under it.
+    for pair in [(x, y), (x, x), (x, x), (x, x), (x, y), (y, x), (y, y)]:
+        torch.testing.assert_close(function(*pair), pair[0] - 2 * pair[1])
+    assert len(runs) == 4
+
+
 @pytest.mark.parametrize(
     "other",
     [

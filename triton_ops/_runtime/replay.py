@@ -20,6 +20,9 @@ from triton_ops._runtime.torch_compat import Function, any_autocast, dispatch_mo
 
 # Recordings take a few kilobytes each. The oldest makes room for a new one.
 CAPACITY = 2048
+# Recording doubles a call's cost, which is wasted where shapes keep changing. Past this many keys,
+# a new one is only noted, and is recorded if it comes back.
+RECORDED_AT_ONCE = 64
 # The recordings under one key, which differ in their guards.
 _VARIANTS = 4
 # On AMD's cards, Triton also specialises on whether a storage is under 2 GiB.
@@ -121,7 +124,8 @@ def prepare(
     """A callable that gives `function(*arguments)` by replaying it, or by recording it.
 
     `None` leaves the call to the caller: it is watched by a dispatch mode, has arguments that no
-    key describes, or cannot be repeated. `wanted(arguments, device)` is asked before recording.
+    key describes, cannot be repeated, or is new to a busy cache. `wanted(arguments, device)` is
+    asked before recording.
     """
     if dispatch_modes():
         return None
@@ -141,7 +145,7 @@ def prepare(
         described += [each.untyped_storage().nbytes() < 2**31 for each in tensors]
     key = tuple(described)
     found = recordings.get(key)
-    if found is None and len(set(ids := list(map(id, tensors)))) < len(ids):
+    if not found and len(set(ids := list(map(id, tensors)))) < len(ids):
         # Given one tensor twice, a recorder cannot tell which argument a launch took.
         key += tuple(map(ids.index, ids))
         found = recordings.get(key)
@@ -154,6 +158,9 @@ def prepare(
         return None
     device = next((each.device for each in tensors if not each.is_cpu), tensors[0].device)
     if device.type not in compat.EMPTY_STRIDED or (wanted and not wanted(arguments, device)):
+        return None
+    if found is None and len(recordings) >= RECORDED_AT_ONCE:
+        _store(key)
         return None
     return functools.partial(_record, key, function, arguments, Recorder(tensors, device))
 
@@ -168,12 +175,15 @@ def _record(
     key: Any, function: Callable[..., Any], arguments: Sequence[Any], recorder: Recorder
 ) -> Any:
     result = recorder.run(function, arguments)
-    recording = Recording(recorder)
+    _store(key, Recording(recorder))
+    return result
+
+
+def _store(key: Any, *new: Recording) -> None:
     with _lock:
-        recordings[key] = (recording, *recordings.get(key, ()))[:_VARIANTS]
+        recordings[key] = (*new, *recordings.get(key, ()))[:_VARIANTS]
         if len(recordings) > CAPACITY:
             recordings.popitem(last=False)
-    return result
 
 
 def replayed(function: Function, wanted: Wanted | None = None) -> Function:
