@@ -11,6 +11,7 @@ import torch
 
 import triton_ops
 from tests.support import ROOT
+from triton_ops import perf
 from triton_ops.perf.cli import parser
 from triton_ops.perf.workloads import all_workloads
 
@@ -53,7 +54,7 @@ def described(name, value):
 
 
 def surface():
-    for module in (triton_ops, triton_ops.autograd, triton_ops.optim, triton_ops.nn):
+    for module in (triton_ops, triton_ops.autograd, triton_ops.optim, triton_ops.nn, perf):
         for name in sorted(module.__all__):
             if not inspect.ismodule(value := getattr(module, name)):
                 yield from described(f"{module.__name__}.{name}", value)

@@ -1,0 +1,159 @@
+"""The private PyTorch names of the launch path. A release that changes one fails here by name."""
+
+import os
+import re
+import time
+from unittest import mock
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from tests.support import DEVICE, ROOT
+from triton_ops._runtime import torch_compat as compat
+
+
+def leaf():
+    return torch.ones(2, requires_grad=True)
+
+
+def test_no_other_module_uses_a_private_name():
+    private = re.compile(r"\btorch(\.\w+)*\._(?!_)|^\s*from torch[\w.]* import .*\b_(?!_)", re.M)
+    sources = [p for top in ("triton_ops", "autograd", "perf") for p in (ROOT / top).rglob("*.py")]
+    assert {p.name for p in sources if private.search(p.read_text())} == {"torch_compat.py"}
+
+
+def test_grad_mode_and_requires_grad():
+    assert compat.any_requires_grad(1.0, None, leaf())
+    assert not compat.any_requires_grad(torch.ones(1), 3)
+    with torch.enable_grad():
+        compat.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
+
+
+def test_what_a_hook_learns_of_the_backward_pass():
+    x, unused, seen = leaf(), leaf(), []
+    y, other = x * 2, unused * 2
+
+    def hook(_):
+        compat.after_backward(lambda: seen.append("after"))
+        seen.extend([compat.in_backward(), *map(compat.will_execute, (y.grad_fn, other.grad_fn))])
+
+    (z := y + 1).register_hook(hook)
+    z.sum().backward()
+    assert seen == [True, True, False, "after"]
+    assert compat.graph_task_id() == -1
+
+
+def test_transforms_are_noticed():
+    seen = [(compat.transforming(), compat.has_storage(leaf()))]
+    torch.vmap(lambda x: seen.append((compat.transforming(), compat.has_storage(x))) or x)(leaf())
+    assert seen == [(False, True), (True, False)]
+    with forward_ad.dual_level():
+        assert compat.transforming()
+
+
+def test_bare_apply_runs_both_passes():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, g: 3 * g)
+
+    y = compat.bare_apply(Double)(x := leaf())
+    y.sum().backward()
+    assert (y.tolist(), x.grad.tolist()) == ([2, 2], [3, 3])
+
+
+def test_base_of():
+    x = torch.ones(3)
+    assert compat.base_of(x) is compat.base_of(x[1:]) is x
+
+
+def test_dispatch_modes():
+    seen = []
+
+    class Watch(compat.LightDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x, before = torch.ones(1), compat.dispatch_modes()
+    compat.push_mode(mode := Watch())
+    try:
+        assert compat.dispatch_modes() == before + 1
+        with compat.without_modes():
+            x.cos()
+        x.sin()
+    finally:
+        assert compat.pop_mode(None) is mode
+    assert seen == [torch.ops.aten.sin.default]
+
+
+def test_tracers_are_noticed():
+    assert not compat.jit_tracing()
+    assert not compat.is_fake(leaf())
+    with torch._subclasses.FakeTensorMode():
+        assert compat.is_fake(torch.ones(1))
+
+
+def test_what_dynamo_leaves_alone():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    @compat.never_traced
+    def skipped(x):
+        return x.sin()
+
+    @compat.constant_when_compiled
+    def now():
+        return time.time()
+
+    torch.compile(compat.outside_compiled_graphs(lambda x: x.cos()), backend=backend)(leaf())
+    torch.compile(skipped, backend=backend)(leaf())
+    assert not graphs
+    torch.compile(lambda x: x * now(), backend=backend, fullgraph=True)(leaf())
+    assert len(graphs) == 1
+
+
+def test_autocast():
+    x = torch.ones(2, 2, dtype=torch.float32)
+    assert not compat.any_autocast()
+    with torch.autocast("cpu"):
+        assert compat.any_autocast()
+        with compat.without_autocast():
+            assert (x @ x).dtype == torch.float32
+
+
+def test_memory_and_devices():
+    x = compat.EMPTY_STRIDED[DEVICE.type]((2, 3), (1, 2), torch.int16)
+    assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.int16)
+    assert x.device.type == DEVICE.type
+    assert compat.leave_device(compat.enter_device(-1)) == -1
+
+
+def test_the_environment():
+    with mock.patch.dict(os.environ, TRITON_OPS_PROBE="1"):
+        assert compat.environment[os.environ.encodekey("TRITON_OPS_PROBE")]
+
+
+def test_modules_and_losses():
+    assert isinstance(torch.nn.SyncBatchNorm(1), compat.BatchNormBase)
+    assert not compat.has_global_module_hooks()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert compat.has_global_module_hooks()
+    assert compat.legacy_reduction(False, True, emit_warning=False) == "sum"
+    assert compat.tree_leaves(compat.tree_map(abs, {"a": [-1, (-2,)]})) == [1, 2]
+
+
+def test_sparse_tensors_keep_their_repeats():
+    x = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    assert (compat.coo_indices(x).tolist(), compat.coo_values(x).tolist()) == ([[1, 1]], [2, 3])
+
+
+def test_operators():
+    with pytest.raises(RuntimeError, match="why"):
+        compat.assert_async(torch.tensor(False), "why")
+    found = compat.adaptive_avg_pool2d_backward(torch.ones(1, 1, 1), torch.ones(1, 2, 2))
+    assert found.flatten().tolist() == [0.25] * 4
