@@ -18,7 +18,7 @@ from triton_ops._runtime.recording import Recorder, active, on_every_call, untra
 from triton_ops._runtime.torch_compat import EMPTY_STRIDED, enter_device, leave_device
 
 # Launch options that keep `tl.device_assert`, without a check on every integer operation.
-ASSERTING = {"debug": True, "sanitize_overflow": False}
+ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 
 
 def for_card(meta: dict[str, Any], card: Card) -> dict[str, Any]:

@@ -42,6 +42,10 @@ class Layout(NamedTuple):
         return (0,) * (len(shape) - len(self.shape)) + tuple(own)
 
 
+def optional_layout(tensor: Tensor | None) -> Layout | None:
+    return None if tensor is None else Layout.of(tensor)
+
+
 class Axis(NamedTuple):
     """One axis of a loop over several tensors, with each tensor's stride along it."""
 

@@ -37,7 +37,7 @@ class TracedFloat:
     __float__ = pinned
 
     def __bool__(self) -> bool:
-        return self != 0
+        return self.__ne__(0)
 
     def __neg__(self) -> TracedFloat:
         return TracedFloat(-self.value, f"(-{self.source})", self._recorder)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from triton_ops._runtime.backend import is_dtensor
 from triton_ops._runtime.torch_compat import forward_ad_enabled, in_backward, running_ddp
-from triton_ops.optim.sharding import is_sharded
 
 _watching: weakref.WeakKeyDictionary[nn.Module, list[ForwardCalls]] = weakref.WeakKeyDictionary()
 
@@ -56,7 +56,7 @@ class ForwardCalls:
         checkpointed = self._checkpointed.intersection(modules)
         if checkpointed:
             return repeated or not checkpointed <= self._recomputed
-        return repeated and is_sharded(parameter)
+        return repeated and is_dtensor(parameter)
 
     def note(self, module: nn.Module) -> None:
         if in_backward():

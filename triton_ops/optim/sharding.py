@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.backend import is_dtensor
 from triton_ops._runtime.torch_compat import calling_zero_optimizer, local_shape_and_offset
 from triton_ops.kernels.engines.multi_tensor.batch import Placement
 
@@ -23,17 +23,11 @@ class Partition(NamedTuple):
     device: torch.device
 
 
-def is_sharded(tensor: object) -> bool:
-    # Importing DTensor takes a second, and nothing can be one until somebody has.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def placed_like(tensor: Any, parameter: Any) -> Tensor:
     """The tensor, divided among the ranks as the parameter is."""
-    if not is_sharded(parameter):
-        return tensor.full_tensor() if is_sharded(tensor) else tensor
-    if not is_sharded(tensor):
+    if not is_dtensor(parameter):
+        return tensor.full_tensor() if is_dtensor(tensor) else tensor
+    if not is_dtensor(tensor):
         from torch.distributed.tensor import distribute_tensor
 
         mesh, placements = parameter.device_mesh, parameter.placements
@@ -44,7 +38,7 @@ def placed_like(tensor: Any, parameter: Any) -> Tensor:
 
 
 def shard_groups_of(parameter: Any) -> ShardGroups:
-    if not is_sharded(parameter):
+    if not is_dtensor(parameter):
         return ()
     divided = (axis for axis, each in enumerate(parameter.placements) if not each.is_replicate())
     return tuple(parameter.device_mesh.get_group(axis) for axis in divided)
@@ -54,7 +48,7 @@ def placement_of(parameter: Any) -> Placement:
     """A complex element counts as two places."""
     shape = (*parameter.shape, 2) if parameter.is_complex() else parameter.shape
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    if not is_sharded(parameter):
+    if not is_dtensor(parameter):
         return Placement(0, strides)
 
     layout = (parameter.shape, parameter.device_mesh, parameter.placements)

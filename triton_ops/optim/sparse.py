@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.backend import is_dtensor
 from triton_ops._runtime.checks import check_indices
 from triton_ops._runtime.torch_compat import (
     coo_indices,
@@ -21,7 +22,7 @@ from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.kernels.engines.segments.consumers import padding_row
 from triton_ops.optim import plain
 from triton_ops.optim.planning import Job, Request, checked_state, entry_of, takes_kernels
-from triton_ops.optim.sharding import ShardGroups, is_sharded
+from triton_ops.optim.sharding import ShardGroups
 from triton_ops.optim.state import COMPENSATION, State
 
 
@@ -34,7 +35,7 @@ def sparse_job(
 ) -> Job:
     """`gradient` is a COO tensor, or an embedding's description of one."""
     name = request.optimizer
-    if is_sharded(parameter) or parameter.is_complex():
+    if is_dtensor(parameter) or parameter.is_complex():
         kind = "complex" if parameter.is_complex() else "sharded"
         raise NotImplementedError(f"{name}: a {kind} parameter cannot take a sparse gradient")
     own = checked_state(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype, index_dtype
 from triton_ops._runtime.launch import ASSERTING, allocate, launch
-from triton_ops._runtime.layout import Layout, ceil_div
+from triton_ops._runtime.layout import Layout, ceil_div, optional_layout
 from triton_ops._runtime.tuning import Tunable
 from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.common.addressing import Matrix, axes_of
@@ -92,7 +92,8 @@ _BAGS_SCALARS = 4
 
 def sum_bags(tensors: Sequence[Any], padding: int, mean: bool, bags: int) -> tuple[Tensor, Tensor]:
     """The kernels' side of `ops.bag_sums`, whose first four arguments are the `tensors`."""
-    table, indices, offsets, weights = [t if t is None else Layout.of(t) for t in tensors]
+    table, indices = map(Layout.of, tensors[:2])
+    offsets, weights = map(optional_layout, tensors[2:])
     device, compute = tensors[0].device, compute_dtype(table.dtype)
     config, matrix, count = _BAGS.on(device), Matrix.of(table, 0, 1), indices.numel
     run = matrix.multiple if matrix.columns == (1,) else 1

@@ -66,7 +66,7 @@ def _vector(source: Layout, pool: Pool, along_columns: bool) -> int:
 def run_pool(tensors: Sequence[Any], pool: Pool, *, maximum: bool, backward: bool) -> None:
     """`tensors` are the kernel's: x and the output, or g and dx; then any record; then what only
     the looped kernels take, which is the indices to write, or x for a gradient to every tie."""
-    source_tensor, result, record, extra = *tensors, *[None] * (4 - len(tensors))
+    (source_tensor, result), (record, extra) = tensors[:2], [*tensors[2:], None, None][:2]
     given, device, size = Layout.of(source_tensor), result.device, result.shape[-2:]
     rows, columns = _in_whole_pixels(pool.rows), _in_whole_pixels(pool.columns)
     whole = _takes_all(rows, pool.height, pool.out_height)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def resample_into(
     rest = (result, strides, boxes.stride(), batch, channels, *sizes)
 
     config = (_BACKWARD if backward else _FORWARD).on(device)
-    tile = meta | {"CHANNELS": config["channels"], "num_warps": config["warps"]}
+    tile: dict[str, Any] = meta | {"CHANNELS": config["channels"], "num_warps": config["warps"]}
     blocks = ceil_div(channels, config["channels"])
     if not backward:
         vector = (

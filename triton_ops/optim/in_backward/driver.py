@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from triton_ops._runtime import torch_compat as compat
-from triton_ops._runtime.backend import chosen_backend, use_backend
+from triton_ops._runtime.backend import chosen_backend, is_dtensor, use_backend
 from triton_ops._runtime.checks import warn
 from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.kernels.engines.segments.consumers import CONSUMERS
@@ -29,7 +29,6 @@ from triton_ops.optim.in_backward.late_changes import watching_norm_clipping, ze
 from triton_ops.optim.in_backward.updates import Updates
 from triton_ops.optim.in_backward.wrapping import listed
 from triton_ops.optim.options import Conflict
-from triton_ops.optim.sharding import is_sharded
 
 # Gradients smaller than this in all are not worth a warning about memory.
 _NOTABLE_BYTES = 2**26
@@ -214,7 +213,7 @@ class Driver:
             if updates is None or parameter in updates.lookups:
                 return
             # DDP and FSDP hold references of their own, so there the count says nothing.
-            counted = not (self._ddp or is_sharded(parameter))
+            counted = not (self._ddp or is_dtensor(parameter))
             if self._may_be_read(parameter) or (counted and compat.saved_by_autograd(parameter)):
                 self._waiting_bytes += compat.local_shard(parameter).nbytes
                 return
@@ -277,7 +276,7 @@ class Driver:
             compat.graph_is_retained()
             or self._checkpoints.still_need(parameter)
             # A shard is always a view, and FSDP computes with a gathered copy of it.
-            or (not is_sharded(parameter) and compat.storage_is_shared(parameter))
+            or (not is_dtensor(parameter) and compat.storage_is_shared(parameter))
         )
 
     def _pass_ended(self, task: int) -> None:

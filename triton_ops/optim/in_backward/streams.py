@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops.optim.sharding import is_sharded
+from triton_ops._runtime.backend import is_dtensor
 
 
 def current_stream(tensor: Tensor) -> torch.cuda.Stream | None:
@@ -25,7 +25,7 @@ class StreamOrder:
         for tensor in tensors:
             if (stream := current_stream(tensor)) is not None:
                 self._ready_on.append((tensor, stream))
-            elif is_sharded(parameter) and parameter.device_mesh.device_type == "cuda":
+            elif is_dtensor(parameter) and parameter.device_mesh.device_type == "cuda":
                 # With CPU offload, torch 2.11 calls the hook while the copy to the host is running.
                 torch.cuda.current_stream().synchronize()
 

@@ -74,7 +74,7 @@ def evaluate(
         t.to(compute) if isinstance(t, Tensor) else torch.full((), t, dtype=compute, device="cpu")
         for t in inputs
     ]
-    shapes = [each.shape for each in (*values, *results) if each.shape]
+    shapes = [*[t.shape for t in values if t.dim()], *[r.shape for r in results if r.shape]]
     same = all(shape == shapes[0] for shape in shapes)
     whole = (shapes or [()])[0] if same else torch.broadcast_shapes(*shapes)
     found = [

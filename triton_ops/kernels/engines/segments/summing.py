@@ -11,7 +11,7 @@ from torch import Tensor
 from triton_ops._runtime.dtypes import compute_dtype, index_dtype
 from triton_ops._runtime.language import JitFunction
 from triton_ops._runtime.launch import ASSERTING, allocate, launch
-from triton_ops._runtime.layout import Layout, ceil_div
+from triton_ops._runtime.layout import Layout, ceil_div, optional_layout
 from triton_ops._runtime.tuning import Tunable
 from triton_ops.kernels.common.addressing import Matrix, axes_of
 from triton_ops.kernels.common.splitting import tile_columns
@@ -54,7 +54,7 @@ def sum_rows(
     """
     indices, values, height, padding, sources, weights, wraps = gradients
     device, count, config = values.device, indices.numel(), _KEYS.on(values.device)
-    layouts = [t if t is None else Layout.of(t) for t in (indices, sources)]
+    layouts = [optional_layout(t) for t in (indices, sources)]
     keys = allocate((count,), torch.int32 if height < 2**31 else torch.int64, device)
     launch(
         keys_kernel, (ceil_div(count, config["block"]),), device,
@@ -75,7 +75,7 @@ def _sum_level(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One launch of `segments_kernel`. Returns the keys, places and values of its pieces."""
     keys, device = entries[0], entries[0].device
-    values, sources, weights = [t if t is None else Layout.of(t) for t in entries[2:]]
+    values, (sources, weights) = Layout.of(entries[2]), map(optional_layout, entries[3:])
     config, matrix = _SUMS.on(device), Matrix.of(values, 0, entry_axes)
     count, width = len(keys), matrix.width
     # Where entries lie side by side, a program that keeps to a few columns finds them in cache.
