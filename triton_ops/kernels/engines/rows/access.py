@@ -56,10 +56,15 @@ def offset_in(
     """The offset of a row, or of a column, in the launch's tensor number WHICH."""
     sizes, strides = side
     FIRST: tl.constexpr = WHICH * (len(sizes) + 1)
+    # Triton 3.6 cannot hand on a field that is a bare tuple.
     if OF_ROW:
-        return offset_of(index, sizes, strides, FIRST, FORM.row_factors, FORM.row_multiple)
+        return offset_of(
+            index, sizes, strides, FIRST, tl.constexpr(FORM.row_factors), FORM.row_multiple
+        )
     else:
-        return offset_of(index, sizes, strides, FIRST, FORM.column_factors, FORM.column_multiple)
+        return offset_of(
+            index, sizes, strides, FIRST, tl.constexpr(FORM.column_factors), FORM.column_multiple
+        )
 
 
 @jit

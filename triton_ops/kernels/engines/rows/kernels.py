@@ -262,7 +262,7 @@ def rows_kernel(
                     _write(output_formulas, fringe, row, target, starts, ends, column_side, FORM)
 
     PARTS: tl.constexpr = ROW_OUTPUTS + len(row_outputs)
-    for tile in tl.static_range(FORM.held):
+    for tile in tl.static_range(tl.constexpr(FORM.held)):
         columns = columns_of(split + tile, FORM)
         pointer = column_parts[0] + offset_in(columns, column_side, PARTS, False, FORM)
         for k in tl.static_range(len(column_formulas)):
