@@ -259,5 +259,5 @@ def test_arguments_that_do_not_fit(image, filters, options, message, backend, ch
 
 
 def test_a_stride_that_is_no_integer():
-    with pytest.raises(TypeError, match=r"stride must be made of ints, but got 1\.5"):
+    with pytest.raises(TypeError, match=r"stride must hold integers, but got 1\.5"):
         triton_ops.conv2d(randn(1, 1, 3, 3), randn(1, 1, 2, 2), stride=1.5)
