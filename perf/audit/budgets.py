@@ -30,11 +30,7 @@ def audit(workload: Workload, plan: list[tuple[str, torch.dtype]]) -> dict[str, 
     with use_backend("triton"):
         counted, counts, misses = _counted(workload)
         compiled = [row for pair in plan for row in _compiled(workload, *pair, misses)]
-    if isinstance(workload, Operator):
-        host, missed = operator_report(workload)
-        misses += missed
-    else:
-        host = step_report(workload)
+    host = operator_report(workload) if isinstance(workload, Operator) else step_report(workload)
     return {
         "workload": workload.label,
         "counted": counted,

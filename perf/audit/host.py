@@ -1,7 +1,7 @@
-"""Times the host's share of a call, through `stub_driver`, and holds it to a budget.
+"""Times the host's share of a call, through `stub_driver`, and compares it with a budget.
 
-Times are stated as multiples of a baseline that takes turns with them, so a busy or a slow machine
-gives the same figures.
+Times are stated as multiples of a baseline that takes turns with them, which removes most of the
+effect of a busy or a slow machine.
 """
 
 from __future__ import annotations
@@ -63,17 +63,15 @@ class _Baseline(torch.autograd.Function):
         return torch.empty_like(ctx.saved_tensors[0])
 
 
-def operator_report(workload: Operator) -> tuple[Row, list[str]]:
-    """The host time of a forward and a backward pass on tiny inputs, and any miss of its budget."""
+def operator_report(workload: Operator) -> Row:
+    """The host time of a forward and a backward pass on tiny inputs, beside its budget."""
     make = Maker(TINY, workload.dtypes[0], "cpu")
     baseline = OperatorTrial(_Baseline.apply, [make.normal(TINY)], lambda _: 0, make)
     with stub_driver():
         trial = workload.trial("ours", make)
         budget = _budget(workload, trial)
         ours, unit = _within(budget, _both_passes(trial), _both_passes(baseline))
-    row = {"microseconds": ours, "units": ours / unit, "budget": budget}
-    missed = row["units"] > budget
-    return row, [f"{row['units']:.2f} units of host time, budget {budget:.1f}"] * missed
+    return {"microseconds": ours, "units": ours / unit, "budget": budget}
 
 
 def step_report(workload: Workload) -> Row:

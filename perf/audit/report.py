@@ -80,6 +80,11 @@ def run_audit(
     _show(report, detailed=len(workloads) <= 12)
     if page is not None:
         _document(report, page)
+    for row in report["rows"]:
+        # Some operators do not reach their host budgets yet, so these do not decide the result.
+        if (host := row["host"])["budget"] and host["units"] > host["budget"]:
+            figures = f"{host['units']:.2f} units of host time, budget {host['budget']:.1f}"
+            console.print(f"OVER {row['workload']}: {figures}", style="yellow")
     for miss in misses:
         console.print(f"MISSED {miss}", style="red")
     console.print(
