@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -102,7 +102,9 @@ class Planner:
         """A job from an earlier step's plan, if no tensor has changed its address or layout."""
         if capturing(parameters[0].device):
             return None
-        states: Any = list(map(state.get, parameters))
+        # A tensor's hash runs Python. With one group, the state is already in the right order.
+        in_order = len(state) == len(parameters) and all(map(is_, state, parameters))
+        states: Any = list(state.values() if in_order else map(state.get, parameters))
         try:
             tensors = _gather_tensors(request, parameters, gradients, states, self._wrapped)
         except (KeyError, TypeError, RuntimeError):
