@@ -125,7 +125,7 @@ def choose_path(
         lacking = "of a DTensor"
     elif dtypes is not None and (dtype or first.dtype) not in dtypes:
         lacking = f"in {short_name(dtype or first.dtype)}"
-    elif not torch.compiler.is_compiling() and transforming():
+    elif transforming_eagerly():
         lacking = "under torch.func or forward-mode AD"
     elif not lacking:
         return KERNELS if uses_kernels(first.device) else PLAIN
