@@ -135,14 +135,23 @@ class _Context:
         self.marks += (("set_materialize_grads", (value,)),)
 
 
-class _Attributes(Constant):
-    """What a forward pass left on its `ctx`: the values that every replay shares, and the names of
-    the others. The backward pass's key holds this one object in place of all the shared values."""
+class _Backward(Constant):
+    """The backward pass of one recorded forward pass, with all that its replays have in common.
 
-    def __init__(self, function: Any, attributes: dict[str, Any]) -> None:
-        self.function = function
-        self.shared = {name: value for name, value in attributes.items() if is_constant(value)}
-        self.varying = [name for name in attributes if name not in self.shared]
+    It is called with the other attributes of `ctx`, the saved tensors and the incoming gradients.
+    """
+
+    def __init__(self, function: Any, ctx: _Context) -> None:
+        self.function, self.needs_input_grad = function, ctx.needs_input_grad
+        self.shared = {name: value for name, value in vars(ctx).items() if is_constant(value)}
+        self.varying = [name for name in vars(ctx) if name not in self.shared]
+        self.saved = slice(len(self.varying), len(self.varying) + len(ctx.saved_tensors))
+
+    def __call__(self, *args: Any) -> tuple[Any, ...]:
+        ctx = _Context(self.needs_input_grad, args[self.saved])
+        vars(ctx).update(self.shared, **dict(zip(self.varying, args, strict=False)))
+        found = self.function.backward(ctx, *args[self.saved.stop :])
+        return (*found, None) if isinstance(found, (tuple, list)) else (found, None)
 
 
 def _forward(function: Any, tracked: bool, *args: Any) -> tuple[Any, ...]:
@@ -150,20 +159,9 @@ def _forward(function: Any, tracked: bool, *args: Any) -> tuple[Any, ...]:
     outputs = function.forward(ctx, *args)
     if not tracked:
         return outputs, (), (), ctx.marks
-    attributes = _Attributes(function, vars(ctx))
-    state = (attributes, *[vars(ctx)[name] for name in attributes.varying])
-    return outputs, ctx.saved_tensors, state, ctx.marks
-
-
-def _backward(
-    needs_input_grad: bytes, saved_count: int, attributes: _Attributes, *rest: Any
-) -> tuple[Any, ...]:
-    """`rest` is the varying attributes, the saved tensors, and the incoming gradients."""
-    first = len(attributes.varying)
-    ctx = _Context(needs_input_grad[:-1], rest[first : first + saved_count])
-    vars(ctx).update(attributes.shared, **dict(zip(attributes.varying, rest, strict=False)))
-    found = attributes.function.backward(ctx, *rest[first + saved_count :])
-    return (*found, None) if isinstance(found, (tuple, list)) else (found, None)
+    backward = _Backward(function, ctx)
+    varying = tuple([vars(ctx)[name] for name in backward.varying])
+    return outputs, ctx.saved_tensors, (backward, varying), ctx.marks
 
 
 class _Node(torch.autograd.Function):
@@ -171,8 +169,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
-        outputs, saved, ctx.state, marks = args[-1]()
-        ctx.save_for_backward(*saved)
+        outputs, ctx.to_save, ctx.state, marks = args[-1]()
         for name, arguments in marks:
             getattr(ctx, name)(*arguments)
         return outputs
@@ -180,9 +177,9 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @never_traced
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-        args: Any = (bytes(ctx.needs_input_grad), len(saved), *ctx.state, *saved, *incoming)
+        backward, varying = ctx.state
+        args = varying + ctx.saved_tensors + incoming
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or transforming():
-            return _backward(*args)
-        run = prepare(_backward, args)
-        return _backward(*args) if run is None else run()
+            return backward(*args)
+        run = prepare(backward, args)
+        return backward(*args) if run is None else run()

@@ -20,7 +20,6 @@ from tests.optim.support import (
 from tests.support import DEVICE, FLOATS, LAYOUTS, far_apart, launches, relaid, tensor
 from triton_ops import optim
 from triton_ops.kernels.engines.multi_tensor.batch import Batch
-from triton_ops.optim import guards
 
 layouts = st.sampled_from(list(LAYOUTS))
 shapes = st.one_of(
@@ -98,11 +97,8 @@ REPLACEMENTS = {
 }
 
 
-@pytest.mark.parametrize("quick_guards", [True, False])
 @pytest.mark.parametrize("what", REPLACEMENTS)
-def test_anything_may_be_replaced_between_steps(what, quick_guards, monkeypatch):
-    if not quick_guards:
-        monkeypatch.setattr(guards, "_TensorGuards", None)
+def test_anything_may_be_replaced_between_steps(what):
     wanted, found = (make("adamax", parameters((3, 3), 2)) for _ in range(2))
     train(wanted, 3)
     first, _ = train(found, 2)

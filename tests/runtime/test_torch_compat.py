@@ -119,11 +119,33 @@ def test_what_dynamo_leaves_alone():
 
 def test_autocast():
     x = torch.ones(2, 2, dtype=torch.float32)
-    assert not compat.any_autocast()
-    with torch.autocast("cpu"):
-        assert compat.any_autocast()
-        with compat.without_autocast():
-            assert (x @ x).dtype == torch.float32
+    with torch.autocast("cpu"), compat.without_autocast():
+        assert (x @ x).dtype == torch.float32
+
+
+def test_the_layout_guard_tells_tensors_apart_by_all_but_their_values():
+    x = torch.ones(2, 2, dtype=torch.float32)
+    same = compat.layout_guard([x])
+    assert same(x + 1)
+    with torch.inference_mode():
+        inferred = x + 1
+    others = [x.t(), x[:1], x.double(), x.to("meta"), x._neg_view(), x.clone().requires_grad_()]
+    assert not any(map(same, [*others, inferred]))
+    pair = compat.layout_guard([x, x + 1])
+    assert pair(x + 1, x)
+    assert not pair(x, x)
+
+
+def test_the_modes_guard_notices_grad_mode_and_each_autocast_dtype():
+    same = compat.modes_guard()
+    with torch.no_grad():
+        assert not same()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not same()
+        same_autocast = compat.modes_guard()
+    with torch.autocast("cpu", torch.float16):
+        assert not same_autocast()
+    assert same()
 
 
 def test_memory_and_devices():

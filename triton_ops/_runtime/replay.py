@@ -16,7 +16,7 @@ from triton_ops._runtime import torch_compat as compat
 from triton_ops._runtime.backend import backend_key
 from triton_ops._runtime.language import is_jit, launch_settings
 from triton_ops._runtime.recording import PLAIN_TYPES, Constant, Indirect, Recorder
-from triton_ops._runtime.torch_compat import Function, any_autocast, dispatch_modes
+from triton_ops._runtime.torch_compat import Function, dispatch_modes
 
 # Recordings take a few kilobytes each. The oldest makes room for a new one.
 CAPACITY = 2048
@@ -24,7 +24,7 @@ CAPACITY = 2048
 # a new one is only noted, and is recorded if it comes back.
 RECORDED_AT_ONCE = 64
 # The recordings under one key, which differ in their guards.
-_VARIANTS = 4
+_VARIANTS = 16
 # On AMD's cards, Triton also specialises on whether a storage is under 2 GiB.
 _SPECIALISES_ON_STORAGE = torch.version.hip is not None
 
@@ -32,14 +32,22 @@ Wanted = Callable[[Sequence[Any], torch.device], bool]
 
 
 class Recording:
-    """One call, ready to repeat. `refusal` says why it cannot be, and then `replay` is `None`."""
+    """One call, ready to repeat. `refusal` says why it cannot be, and then `replay` is `None`.
 
-    __slots__ = ("constants", "fits", "refusal", "replay", "source")
+    It serves a call that has its key and passes its three guards: `same_tensors`, `same_modes`, and
+    `fits`, which takes the call's floats. PyTorch checks the first two in C++, in a fifth of the
+    time that Python needs to put the same facts in a key.
+    """
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.refusal = recorder.refusal
+    __slots__ = ("constants", "fits", "refusal", "replay", "same_modes", "same_tensors", "source")
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.same_tensors, self.same_modes = compat.layout_guard(tensors), compat.modes_guard()
         self.fits: Callable[[list[Any]], bool] | None = None
         self.replay: Callable[..., Any] | None = None
+
+    def take(self, recorder: Recorder) -> None:
+        self.refusal = recorder.refusal
         if self.refusal is None:
             self.source, self.constants = recorder.program(), recorder.constants
             # Compiling waits for a second call, which a shape that never comes back is spared.
@@ -88,15 +96,12 @@ def _describe(
     addresses: list[int],
     values: list[Any],
 ) -> None:
-    """Put what a plan or Triton may depend on in `key`, and the rest in the other three."""
+    """Put options, shapes and alignments in `key`, and what each call has anew in the others."""
     for each in arguments:
         kind = type(each)
         if kind is Tensor or kind is Parameter:
             address = each.data_ptr()
-            key += (
-                each.shape, each.stride(), each.dtype, each.device, address & 15,
-                each.requires_grad, each.is_neg(),
-            )  # fmt: skip
+            key += (each.shape, address & 15)
             tensors.append(each)
             addresses.append(address)
         elif kind in PLAIN_TYPES:
@@ -129,10 +134,7 @@ def prepare(
     """
     if dispatch_modes():
         return None
-    described = [
-        function, _generation, backend_key(), launch_settings(), torch.is_grad_enabled(),
-        torch.get_default_dtype(), any_autocast() and _autocast_dtypes(),
-    ]  # fmt: skip
+    described = [function, _generation, backend_key(), launch_settings()]
     tensors: list[Tensor] = []
     addresses: list[int] = []
     values: list[Any] = []
@@ -143,16 +145,23 @@ def prepare(
         return None
     if _SPECIALISES_ON_STORAGE:
         described += [each.untyped_storage().nbytes() < 2**31 for each in tensors]
-    key = tuple(described)
-    found = recordings.get(key)
-    if not found and len(set(ids := list(map(id, tensors)))) < len(ids):
-        # Given one tensor twice, a recorder cannot tell which argument a launch took.
-        key += tuple(map(ids.index, ids))
+    key, distinct = tuple(described), tensors
+    while True:
         found = recordings.get(key)
-    for recording in found or ():
-        if recording.fits is None or recording.fits(values):
-            replay = recording.replay
-            return replay and functools.partial(replay, tensors, addresses, values)
+        for recording in found or ():
+            if (
+                recording.same_tensors(*distinct)
+                and recording.same_modes()
+                and (recording.fits is None or recording.fits(values))
+            ):
+                replay = recording.replay
+                return replay and functools.partial(replay, tensors, addresses, values)
+        by_id = {id(each): each for each in distinct}
+        if len(by_id) == len(distinct):
+            break
+        # Given one tensor twice, a recorder cannot tell which argument a launch took.
+        key += tuple([[*by_id].index(id(each)) for each in tensors])
+        distinct = [*by_id.values()]
 
     if not tensors or any(each.is_meta or each.is_neg() for each in tensors):
         return None
@@ -162,21 +171,15 @@ def prepare(
     if found is None and len(recordings) >= RECORDED_AT_ONCE:
         _store(key)
         return None
-    return functools.partial(_record, key, function, arguments, Recorder(tensors, device))
+    recorder, recording = Recorder(tensors, device), Recording(distinct)
 
+    def record() -> Any:
+        result = recorder.run(function, arguments)
+        recording.take(recorder)
+        _store(key, recording)
+        return result
 
-def _autocast_dtypes() -> tuple[Any, ...]:
-    return tuple(
-        [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cuda", "cpu")]
-    )
-
-
-def _record(
-    key: Any, function: Callable[..., Any], arguments: Sequence[Any], recorder: Recorder
-) -> Any:
-    result = recorder.run(function, arguments)
-    _store(key, Recording(recorder))
-    return result
+    return record
 
 
 def _store(key: Any, *new: Recording) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -97,7 +97,6 @@ def constant_when_compiled(function: Function) -> Function:
 
 # Autocast.
 
-any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 
 # Memory and devices. An index of −1 leaves the current device as it is.
@@ -107,9 +106,26 @@ EMPTY_STRIDED: dict[str, Callable[..., Tensor]] = {
     "cpu": _C._dynamo.guards._empty_strided_cpu,
     "cuda": _C._dynamo.guards._empty_strided_cuda,
 }
-TensorGuards: Any = getattr(_C._dynamo.guards, "TensorGuards", None)
 enter_device: Callable[[int], int] = torch.cuda._exchange_device
 leave_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
+
+# Guards, which Dynamo checks in C++. They keep no tensor alive.
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A function that takes as many tensors, all distinct, and says whether they are like these.
+
+    It compares types, shapes, strides, dtypes, devices, `requires_grad` and dispatch keys, among
+    which are the lazy negation, inference mode and whether autocast is on.
+    """
+    exact = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    return _C._dynamo.guards.TensorGuards(*tensors, **exact).check
+
+
+def modes_guard() -> Callable[[], bool]:
+    """A function that says whether grad mode, autocast and the default dtype are unchanged."""
+    return _C._dynamo.guards.GlobalStateGuard().check
+
 
 # The environment. `os.environ.get` takes as long as an allocation.
 

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import is_
-from typing import Any
 
 from torch import Tensor
 
-from triton_ops._runtime import torch_compat
-
-# Some five times quicker than Python, but private to PyTorch, so it may go.
-_TensorGuards: Any = torch_compat.TensorGuards
+from triton_ops._runtime.torch_compat import layout_guard
 
 
 def guard(tensors: list[Tensor], parameters: int) -> Callable[[list[Tensor]], bool]:
@@ -27,25 +23,10 @@ def guard(tensors: list[Tensor], parameters: int) -> Callable[[list[Tensor]], bo
         return list(map(Tensor.data_ptr, own[parameters:state_end] + own[shaped:]))
 
     count, steps, expected = len(tensors), tensors[shaped:], addresses(tensors)
-    same_layouts = _layout_guard(tensors[:shaped])
+    same_layouts = layout_guard(tensors[:shaped])
     return lambda current: (
         len(current) == count
         and all(map(is_, current[shaped:], steps))
         and same_layouts(*current[:shaped])
         and addresses(current) == expected
     )
-
-
-def _layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    if _TensorGuards is None:
-        expected = _layouts(tensors)
-        return lambda *current: _layouts(current) == expected
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-
-
-def _layouts(tensors: Sequence[Tensor]) -> list[Any]:
-    return [
-        isinstance(t, Tensor) and (t.dtype, t.device, t.shape, t.stride(), t.is_conj(), t.is_neg())
-        for t in tensors
-    ]
