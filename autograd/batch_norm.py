@@ -116,12 +116,15 @@ def batch_norm_act(
 
 
 def run_modules(
-    x: Tensor, bn: Any, activation: str | None, residual: Any, residual_bn: Any
+    x: Tensor, bn: Any, activation: str | None, residual: Any, residual_bn: Any, factors: Any
 ) -> Tensor:
-    """`batch_norm_act` for `fuse`, which has checked the modules and the residual's shape."""
+    """`batch_norm_act` for `fuse`, which has checked the modules and the residual's shape.
+
+    `factors`, of shape (N, 1, …) and with no gradient, scale each sample of bn(x).
+    """
     bn._check_input_dim(x)
     second = None if residual_bn is None else _norm_for("batch_norm_act", "x", x, residual_bn)
-    return _run("batch_norm_act", x, norm_of(bn), activation, residual, second)
+    return _run("batch_norm_act", x, norm_of(bn), activation, residual, second, 1, factors)
 
 
 def _norm_for(operator: str, name: str, x: Tensor, module: Any) -> Norm:
@@ -163,12 +166,13 @@ def _run(
     residual: Tensor | None = None,
     residual_norm: Norm | None = None,
     outputs: int = 1,
+    factors: Tensor | None = None,
 ) -> Any:
     if choose_path(operator, x, dtypes=None) == KERNELS and not (
         isinstance(x, Tensor) and 0 in x.shape
     ):
         second = () if residual_norm is None else residual_norm
-        options = (operator, activation, outputs, torch.is_grad_enabled())
+        options = (operator, activation, outputs, torch.is_grad_enabled(), factors)
         return _Kernels.apply(*options, *distinct(x, *norm, residual, *second))
 
     _check(operator, x, norm, residual, residual_norm)
@@ -176,9 +180,11 @@ def _run(
         check_constant_statistics(operator, norm, residual_norm or norm)
     dtype = _result_dtype(x, residual)
     # Only ReLU gives the same from a rounded input.
-    exact = residual is None and activation in (None, "relu")
+    exact = residual is None and factors is None and activation in (None, "relu")
     working = dtype if exact else compute_dtype(dtype)
     z = plain_forward(x, norm, working)
+    if factors is not None:
+        z = z * factors
     if residual is not None:
         z = z + (
             residual if residual_norm is None else plain_forward(residual, residual_norm, working)
@@ -198,7 +204,7 @@ class _Call(NamedTuple):
 
 
 # Where those six lie among the arguments of `_Kernels`.
-_DIFFERENTIABLE = (4, 5, 6, 13, 14, 15)
+_DIFFERENTIABLE = (5, 6, 7, 14, 15, 16)
 _RESIDUAL = _DIFFERENTIABLE[3]
 
 
@@ -212,6 +218,7 @@ class _Kernels(KernelFunction):
         activation: str | None,
         outputs: int,
         recording: bool,
+        factors: Tensor | None,
         x: Tensor,
         *rest: Any,
     ) -> Any:
@@ -230,8 +237,9 @@ class _Kernels(KernelFunction):
 
         plain_residual = residual is not None and second_table is None
         save_bits = recording and plain_residual and activation in _MASKS
+        factors = None if factors is None else factors.contiguous()
         out, *bits = normalise(
-            ready, dtype, channels_last, save_bits, table, addend, second_table, activation
+            ready, dtype, channels_last, save_bits, table, addend, second_table, factors, activation
         )
         sources = [x, norm.weight, norm.bias, residual, second.weight, second.bias]
         ctx.eps = norm.eps, second.eps
@@ -243,7 +251,7 @@ class _Kernels(KernelFunction):
         )
         if plain_residual and (activation is None or save_bits):
             sources[3] = None
-        ctx.save_for_backward(bits[0] if bits else None, table, second_table, *sources)
+        ctx.save_for_backward(bits[0] if bits else None, table, second_table, factors, *sources)
         if outputs == 1:
             return out
         if not torch.compiler.is_compiling():
@@ -274,15 +282,17 @@ class _Kernels(KernelFunction):
 
 
 def _fused_gradients(call: _Call, wanted: list[int], *tensors: Any) -> Sequence[Tensor]:
-    g, other_g, bits, table, second_table, x, _, _, residual, _, _ = tensors
-    inputs = (g, other_g, bits, x, residual, table, second_table)
+    g, other_g, bits, table, second_table, factors, x, _, _, residual, _, _ = tensors
+    inputs = (g, other_g, bits, x, residual, table, second_table, factors)
     return gradients(wanted, call.channels_last, *inputs, list(call.training), call.activation)
 
 
 def _composed_gradients(
     call: _Call, eps: Sequence[float], wanted: list[int], *tensors: Any
 ) -> Sequence[Tensor]:
-    g, other_g, bits, table, second_table, x, weight, bias, residual, r_weight, r_bias = tensors
+    g, other_g, bits, table, second_table, factors, *sources = tensors
+    x, weight, bias, residual, r_weight, r_bias = sources
+    factors = 1 if factors is None else factors
     main, second = Composed(x, weight, bias, table, call.training[0], eps[0]), None
     if second_table is not None:
         second = Composed(residual, r_weight, r_bias, second_table, call.training[1], eps[1])
@@ -290,11 +300,11 @@ def _composed_gradients(
     if bits is not None:
         d = torch.where(unpacked(bits, x.shape, call.channels_last), d, 0.0)
     elif call.activation is not None:
-        z = main.value()
+        z = main.value() * factors
         if residual is not None:
             z = z + (residual if second is None else second.value())
         d = on_torch(ACTIVATIONS[call.activation].gradient)(d, z)
-    found = main.gradients(d) + ([d] if second is None else second.gradients(d))
+    found = main.gradients(d * factors) + ([d] if second is None else second.gradients(d))
     return [t.to(FLOATS[code]) for t, code in zip(found, wanted, strict=False) if code >= 0]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import triton_ops
 from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.layout import Ints
+from triton_ops.autograd.batch_norm import run_modules
 from triton_ops.perf.workloads.base.kinds import COUNTED, Budget, Maker, Operator
 
 
@@ -103,6 +104,24 @@ def _fused(form: str, layout: str) -> Operator:
     )
 
 
+def _drop_path() -> Operator:
+    """What `fuse` makes of stochastic depth between a batch norm and its sum."""
+
+    def inputs(make: Maker) -> list[Tensor]:
+        main, shortcut = (_branch(make, make.image(), True) for _ in range(2))
+        return [*main, shortcut[0], make.uniform(len(main[0]), 1, 1, 1, grad=False)]
+
+    return Operator(
+        name="batch_norm_act",
+        variant="drop_path",
+        inputs=inputs,
+        ours=lambda x, w, b, r, factors: run_modules(x, _Holder(w, b), "relu", r, None, factors),
+        eager=lambda x, w, b, r, factors: torch.relu(_training(x, w, b) * factors + r),
+        floor=_floor_with_bits,
+        budget=Budget(launches=6),
+    )
+
+
 WORKLOADS = [
     Operator(
         name="batch_norm",
@@ -115,4 +134,5 @@ WORKLOADS = [
     ),
     *(_fused(form, layout) for form in _FORMS for layout in ("nchw", "channels_last")),
     _fused("residual", "7x7"),
+    _drop_path(),
 ]

@@ -115,18 +115,46 @@ def test_every_activation_after_a_norm_is_fused_and_the_model_trains_as_before(f
 @pytest.mark.parametrize(
     ("build", "pattern"),
     [
-        (partial(resnet.BasicBlock, 2, 2, drop_path=DropPath(0.5)), "drop_path(bn) + residual"),
-        (partial(regnet.Bottleneck, 2, 4, se_ratio=0, drop_path_rate=0.5), "drop_path(bn)"),
+        (
+            partial(resnet.BasicBlock, 2, 2, drop_path=DropPath(0.5)),
+            "relu(drop_path(bn) + residual)",
+        ),
+        (
+            partial(regnet.Bottleneck, 2, 4, se_ratio=0, drop_path_rate=0.5),
+            "relu(drop_path(bn) + bn)",
+        ),
+        (
+            partial(regnet.Bottleneck, 2, 4, se_ratio=0, drop_path_rate=0.5, **SILU),
+            "silu(drop_path(bn) + bn)",
+        ),
+        (partial(efficientnet.EdgeResidual, 2, 2, drop_path_rate=0.5), "drop_path(bn) + residual"),
     ],
 )
-def test_drop_path_drops_the_same_samples_and_vanishes_in_evaluation(build, pattern):
-    plain, fused = pair(build())
+@pytest.mark.parametrize("form", ["planes", "images", "pixels"])
+def test_drop_path_drops_the_same_samples_and_vanishes_in_evaluation(build, pattern, form):
+    plain, fused = pair(build().train())
     assert pattern in [place.pattern for place in fuse(fused).fused]
-    x = randn(8, 2, 1, 2)
+    x = randn(32 if form == "images" else 8, 2, 1, 2)
+    if form == "pixels":
+        plain, fused, x = (each.to(memory_format=torch.channels_last) for each in (plain, fused, x))
     with launches():
         assert_trains_alike(plain, fused, x)
     torch.testing.assert_close(fused.eval()(x), plain.eval()(x))
-    assert all(place.pattern.startswith("relu(") for place in fuse(fused).fused)
+    assert not any("drop_path" in place.pattern for place in fuse(fused).fused)
+
+
+def test_drop_path_has_second_derivatives():
+    def curvature(block):
+        torch.manual_seed(1)
+        (dx,) = torch.autograd.grad(block(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), [*block.parameters()])
+
+    block = regnet.Bottleneck(2, 4, se_ratio=0, drop_path_rate=0.5, **SILU)
+    nn.init.normal_(block.conv3.bn.weight)
+    plain, fused = pair(block)
+    x = randn(8, 2, 1, 2, grad=True)
+    with launches():
+        torch.testing.assert_close(curvature(fused), curvature(plain))
 
 
 def test_a_norm_that_holds_its_activation():

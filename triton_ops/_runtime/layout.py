@@ -125,12 +125,14 @@ def dense_layout(shape: Ints, dtype: torch.dtype, like: Sequence[Layout]) -> Lay
     return Layout(shape, tuple(strides), dtype)
 
 
-def contiguous_strides(shape: Sequence[int]) -> Ints:
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
-        step *= max(size, 1)
-    return tuple(reversed(strides))
+def contiguous_strides(shape: Sequence[int], innermost: int | None = None) -> Ints:
+    """Row-major strides. The axis `innermost`, such as an image's channels, goes last in memory."""
+    order = [axis for axis in reversed(range(len(shape))) if axis != innermost]
+    strides, step = [0] * len(shape), 1
+    for axis in order if innermost is None else [innermost, *order]:
+        strides[axis] = step
+        step = step * torch.sym_max(shape[axis], 1)  # type: ignore[assignment]
+    return tuple(strides)
 
 
 def merged_axes(shape: Ints, layouts: Sequence[Layout]) -> list[Axis]:

@@ -151,6 +151,17 @@ def per_channel(
 
 
 @jit
+def per_sample(values: tl.tensor, tile: tl.tuple, sizes: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    """From a dense vector with an entry for each image, the entry for each of a tile's rows."""
+    image, live = tile[0], tile[2]
+    if FORM == PIXELS:
+        image = image // sizes[1]
+    elif FORM == PLANES:
+        image = image // sizes[0]
+    return widen(tl.load(values + image, live, other=0.0))
+
+
+@jit
 def summed(values: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """A tile's sums: one for each column, or one in all where the columns share a channel."""
     if FORM == PLANES:

@@ -17,6 +17,7 @@ from triton_ops.kernels.batch_norm.access import (
     load_bits,
     load_tile,
     per_channel,
+    per_sample,
     share_of,
     store_bits,
     store_parts,
@@ -197,6 +198,7 @@ def normalise_kernel(
     table: tl.tensor,
     residual: tl.tuple | None,
     residual_table: tl.tensor | None,
+    factors: tl.tensor | None,
     channels: tl.tensor,
     positions: tl.tensor,
     width: tl.tensor,
@@ -212,6 +214,7 @@ def normalise_kernel(
 ) -> None:
     """Read a run of rows of x and the residual, and write the activation of their normalised sum.
 
+    `factors` scale each image of the normalised x, as stochastic depth does.
     `bits` receives whether the activation lets each element's gradient through.
     """
     # Backwards through memory: what the statistics read last may still be in the L2 cache.
@@ -225,6 +228,8 @@ def normalise_kernel(
     for row in range(start, stop, ROWS):
         tile = tile_at(block, row, stop, sizes, FORM, ROWS, COLUMNS)
         z = normalised(load_tile(x, tile, sizes, FORM) - mean, scale, bias)
+        if factors is not None:
+            z *= per_sample(factors, tile, sizes, FORM)
         if residual_table is not None:
             z += normalised(load_tile(residual, tile, sizes, FORM) - r_mean, r_scale, r_bias)
         elif residual is not None:
@@ -243,6 +248,7 @@ def gradient_kernel(
     residual: tl.tuple | None,
     table: tl.tensor,
     residual_table: tl.tensor | None,
+    factors: tl.tensor | None,
     fit: tl.tensor | None,
     residual_fit: tl.tensor | None,
     dx: tl.tensor | None,
@@ -264,7 +270,8 @@ def gradient_kernel(
 
     d is the sum of the incoming gradients, masked by `bits` or taken through `GRADIENT` at the
     recomputed pre-activation. `parts` receives Σd, and Σ d·(x − mean) for each batch norm. A `fit`
-    holds the `corrections` made from those sums; frozen statistics have none.
+    holds the `corrections` made from those sums; frozen statistics have none. With `factors`, x's
+    branch takes d times its image's factor, and a second batch norm's own Σd comes last.
     """
     program = tl.program_id(0)
     if parts is None:
@@ -283,7 +290,7 @@ def gradient_kernel(
         r_slope = per_channel(residual_fit, 1, block, sizes, FORM, COLUMNS)
 
     sum_d = tl.zeros((ROWS, COLUMNS), mean.dtype)
-    sum_x, sum_r = sum_d, sum_d
+    sum_x, sum_r, sum_unscaled = sum_d, sum_d, sum_d
     for row in range(start, stop, ROWS):
         tile = tile_at(block, row, stop, sizes, FORM, ROWS, COLUMNS)
         d = load_tile(g, tile, sizes, FORM).to(mean.dtype)
@@ -295,26 +302,35 @@ def gradient_kernel(
             r = load_tile(residual, tile, sizes, FORM)
             if residual_table is not None:
                 r = r - r_mean
+        if factors is not None:
+            factor = per_sample(factors, tile, sizes, FORM)
 
         if bits is not None:
             d = tl.where(load_bits(bits, tile, sizes), d, 0.0)
         elif GRADIENT is not None:
             z = normalised(centred, scale, bias)
+            if factors is not None:
+                z *= factor
             if residual_table is not None:
                 z += normalised(r, r_scale, r_bias)
             elif residual is not None:
                 z += r
             d = GRADIENT(d, z)
 
+        own = d
+        if factors is not None:
+            own = d * factor
         if parts is not None:
-            sum_d += d
-            sum_x += d * centred
+            sum_d += own
+            sum_x += own * centred
             if residual_table is not None:
                 sum_r += d * r
+                if factors is not None:
+                    sum_unscaled += d
         if fit is not None:
-            store_tile(dx, tile, input_gradient(d, centred, scale, intercept, slope))
+            store_tile(dx, tile, input_gradient(own, centred, scale, intercept, slope))
         elif dx is not None:
-            store_tile(dx, tile, d * scale)
+            store_tile(dx, tile, own * scale)
         if residual_fit is not None:
             store_tile(dresidual, tile, input_gradient(d, r, r_scale, r_intercept, r_slope))
         elif dresidual is not None:
@@ -325,11 +341,13 @@ def gradient_kernel(
     if parts is not None:
         sums = (summed(sum_d, FORM), summed(sum_x, FORM))
         if residual_table is not None:
-            sums = sums + (summed(sum_r, FORM),)  # type: ignore[assignment]
+            sums = sums + (summed(sum_r, FORM),)
+            if factors is not None:
+                sums = sums + (summed(sum_unscaled, FORM),)
         store_parts(parts, sums, block, run, tl.cdiv(rows, rows_each), sizes, FORM, COLUMNS)
 
 
-@jit(do_not_specialize=("plane", "length", "channels"))
+@jit(do_not_specialize=("d_plane", "plane", "length", "channels"))
 def parameter_gradient_kernel(
     parts: tl.tensor,
     table: tl.tensor,
@@ -337,13 +355,14 @@ def parameter_gradient_kernel(
     dweight: tl.tensor | None,
     dbias: tl.tensor | None,
     count: tl.float64,
+    d_plane: tl.tensor,
     plane: tl.tensor,
     length: tl.tensor,
     channels: tl.tensor,
     CHANNELS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """Add up `parts[0]` and `parts[plane]` for a few channels, and write the outputs given."""
+    """Add up `parts[d_plane]` and `parts[plane]` for a few channels, and write the outputs."""
     channel = tl.program_id(0).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
     inside, row = channel < channels, channels.to(tl.int64)
     plain = tl.zeros((CHANNELS, PARTS), parts.dtype.element_ty)
@@ -352,7 +371,7 @@ def parameter_gradient_kernel(
         part = start + tl.arange(0, PARTS)[None, :]
         pointers = parts + (channel[:, None] * length + part)
         present = inside[:, None] & (part < length)
-        plain += tl.load(pointers, present, other=0.0)
+        plain += tl.load(pointers + row * length * d_plane, present, other=0.0)
         weighted += tl.load(pointers + row * length * plane, present, other=0.0)
     sum_d, sum_d_centred = tl.sum(plain, 1), tl.sum(weighted, 1)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triton_ops._runtime.dtypes import FLOATS
 from triton_ops._runtime.launch import allocate
+from triton_ops._runtime.layout import contiguous_strides
 from triton_ops._runtime.library import operator
 from triton_ops._runtime.torch_compat import is_fake
 from triton_ops._runtime.traced_float import as_float
@@ -23,7 +24,6 @@ from triton_ops.kernels.batch_norm.kernels import (
 )
 from triton_ops.kernels.batch_norm.plan import (
     bits_shape,
-    dense_strides,
     finish,
     operand,
     plan_walk,
@@ -77,10 +77,16 @@ def normalise(
     table: Tensor,
     residual: Tensor | None,
     residual_table: Tensor | None,
+    factors: Tensor | None,
     activation: str | None,
 ) -> list[Tensor]:
     """The result in `dtype`, then with `save_bits` the activation's mask."""
-    out, bits = allocate(x.shape, dtype, x.device, dense_strides(x.shape, channels_last)), None
+    out, bits = (
+        allocate(
+            x.shape, dtype, x.device, contiguous_strides(x.shape, 1 if channels_last else None)
+        ),
+        None,
+    )
     if save_bits:
         bits = allocate(bits_shape(x.shape, channels_last), torch.uint8, x.device)
     if not is_fake(out):
@@ -90,6 +96,7 @@ def normalise(
             table,
             operand(residual, channels_last),
             residual_table,
+            factors,
         )
         walk = plan_walk(_NORMALISE, x.shape, channels_last, x.device, False)
         walk.run(normalise_kernel, out, bits, *inputs, VALUE=value, GRADIENT=gradient)
@@ -111,6 +118,7 @@ def gradients(
     residual: Tensor | None,
     table: Tensor,
     residual_table: Tensor | None,
+    factors: Tensor | None,
     training: list[bool],
     activation: str | None,
 ) -> list[Tensor]:
@@ -121,11 +129,10 @@ def gradients(
     """
     shape, device, tables = x.shape, x.device, (table, residual_table)
     channels, found = shape[1], list[Any]([None] * len(wanted))
+    dense = contiguous_strides(shape, 1 if channels_last else None)
     for place, code in enumerate(wanted):
         if code >= 0:
-            own, strides = (
-                ((channels,), None) if place % 3 else (shape, dense_strides(shape, channels_last))
-            )
+            own, strides = ((channels,), None) if place % 3 else (shape, dense)
             found[place] = allocate(own, FLOATS[code], device, strides)
     if is_fake(x):
         return [t for t in found if t is not None]
@@ -145,14 +152,15 @@ def gradients(
     saved = [operand(t, channels_last) for t in (x, residual)]
     if branches:
         first = plan_walk(_SUMS, shape, channels_last, device, True)
-        planes = 2 if residual_table is None else 3
+        planes = 2 if residual_table is None else 3 if factors is None else 4
         parts = allocate((planes, channels, first.parts), table.dtype, device)
         early = [t if fit is None else None for t, fit in zip((dx, dresidual), fits, strict=True)]
-        arguments = (*incoming, *saved, *tables, None, None, *early, parts)
+        arguments = (*incoming, *saved, *tables, factors, None, None, *early, parts)
         first.run(gradient_kernel, *arguments, GRADIENT=recomputed)
         count = float(math.prod(shape) // channels)
         for i in branches:
-            arguments = (parts, tables[i], *finished[i], count, i + 1, first.parts)
+            d_plane = 3 if i and planes == 4 else 0
+            arguments = (parts, tables[i], *finished[i], count, d_plane, i + 1, first.parts)
             finish(parameter_gradient_kernel, channels, device, *arguments)
         if residual_table is None and dresidual is not None and dresidual.dtype == g.dtype:
             # A plain residual's gradient is d itself.
@@ -162,7 +170,7 @@ def gradients(
     if dx is not None or dresidual is not None:
         if recomputed is None:
             saved = [None if fit is None else t for t, fit in zip(saved, fits, strict=True)]
-        arguments = (*incoming, *saved, *tables, *fits, dx, dresidual, None)
+        arguments = (*incoming, *saved, *tables, factors, *fits, dx, dresidual, None)
         last = plan_walk(_GRADIENTS, shape, channels_last, device, False)
         last.run(gradient_kernel, *arguments, GRADIENT=recomputed)
     return [t for t in found if t is not None]

@@ -70,15 +70,6 @@ def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
     return torch.channels_last if rank == 4 else torch.channels_last_3d
 
 
-def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
-    spatial = range(len(shape) - 1, 1, -1)
-    strides, step = [0] * len(shape), 1
-    for axis in (1, *spatial, 0) if channels_last else (*spatial, 1, 0):
-        strides[axis] = step
-        step = step * shape[axis]
-    return strides
-
-
 def _form(shape: Sequence[int], channels_last: bool) -> tuple[int, int]:
     """The form and the width of its lines."""
     images, channels, positions = shape[0], shape[1], math.prod(shape[2:])
@@ -157,7 +148,7 @@ class Walk(NamedTuple):
     meta: dict[str, Any]
 
     def run(self, kernel: JitFunction, *args: Any, **constants: Any) -> None:
-        reach = 3 * math.prod(self.shape)  # No less than the partial sums.
+        reach = 4 * math.prod(self.shape)  # No less than the partial sums.
         for each in args:
             if type(each) is tuple and len(each) > 1:
                 pairs = zip(self.shape, each[0].stride(), strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.layout import Ints
+from triton_ops._runtime.layout import Ints, contiguous_strides
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -30,11 +30,7 @@ def is_channels_last(x: Tensor) -> bool:
 
 def image_strides(shape: Sequence[int], channels_last: int) -> Ints:
     """The strides of a dense (N, C, H, W) or (C, H, W) tensor."""
-    sizes: list[Any] = [torch.sym_max(size, 1) for size in shape[-3:]]
-    channels, height, width = sizes
-    if channels_last:
-        return (height * width * channels, 1, width * channels, channels)[-len(shape) :]
-    return (channels * height * width, height * width, width, 1)[-len(shape) :]
+    return contiguous_strides(shape, len(shape) - 3 if channels_last else None)
 
 
 def in_format(images: Tensor, channels_last: int) -> Tensor:

@@ -43,11 +43,14 @@ def _fuse_place(tracer: Tracer, norm: fx.Node) -> Outcome:
     steps, norms, options, residual = [norm], [norm], dict[str, Any](), None
     if (following := _only_reader(norm)) is None:
         raise _Unsafe("its output is not used exactly once")
-    if kind(following) in ("add", "add_"):
+    if drop := following if kind(following) == "drop_path" else None:
+        steps.append(drop)
+        following = _only_reader(drop)
+    if following is not None and kind(following) in ("add", "add_"):
         left, right = following.all_input_nodes[-2:]
-        other = left if right is norm else right
+        other = left if right is steps[-1] else right
         if kind(other) == "norm" and _only_reader(other) and other > norm:
-            steps, norms = [norm, other], [norm, other]
+            steps, norms = sorted([*steps, other]), [norm, other]
             options |= {"residual": other.args[-1], "residual_bn": other.args[-2]}
         elif kind(following) == "add_" and other is left and not _is_private(other):
             raise _Unsafe("it is added in place to a tensor that may be used elsewhere")
@@ -56,7 +59,8 @@ def _fuse_place(tracer: Tracer, norm: fx.Node) -> Outcome:
         options |= {"in_place": kind(following) == "add_", "swapped": other is left}
         steps.append(following)
         following = _only_reader(following)
-    pattern = " + ".join(["bn"] * len(norms) + ["residual"] * (residual is not None))
+    terms = ["drop_path(bn)" if drop else "bn", *["bn"] * len(norms[1:])]
+    pattern = " + ".join(terms + ["residual"] * (residual is not None))
     if following is not None and kind(following) in ACTIVATIONS:
         steps.append(following)
         options["activation"], pattern = kind(following), f"{kind(following)}({pattern})"
@@ -72,23 +76,13 @@ def _fuse_place(tracer: Tracer, norm: fx.Node) -> Outcome:
         raise _Unsafe(reasons.get(kind(following), default))
     _check_delay(tracer, steps, residual)
     modules = [_callee(tracer, each) for each in norms]
+    if drop:
+        with tracer.graph.inserting_before(drop):  # Random numbers keep their order.
+            operands = (drop.all_input_nodes[0], norm.args[-1])
+            options["factors"] = tracer.graph.call_function(_sample_factors, operands)
+            options["factors"].meta["kind"] = "fresh"
     _replace(steps, _run_place, *norm.args[-2:], **options)
     return modules, True, pattern
-
-
-def fuse_drop_paths(tracer: Tracer) -> Iterator[Outcome]:
-    """The kernels have no factor for each sample, so the sum takes it, which saves one pass."""
-    for drop in [node for node in tracer.graph.nodes if kind(node) == "drop_path"]:
-        layer, norm = drop.all_input_nodes
-        if kind(norm) == "norm" and _only_reader(norm):
-            module, add, pattern = _callee(tracer, norm), _only_reader(drop), "drop_path(bn)"
-            out = _replace([norm], _run_place, *norm.args[-2:])
-            if add and kind(add) in ("add", "add_") and add.all_input_nodes[-2] is drop:
-                with tracer.graph.inserting_before(drop):  # Random numbers keep their order.
-                    factors = tracer.graph.call_function(_sample_factors, (layer, out))
-                _replace([drop, add], _scaled_sum, out, factors, add.args[-1], kind(add) == "add_")
-                pattern += " + residual"
-            yield [module], True, pattern
 
 
 def _replace(steps: list[fx.Node], function: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -112,7 +106,7 @@ def _check_delay(tracer: Tracer, steps: list[fx.Node], residual: fx.Node | None)
         if node in steps or kind(node) in ("lookup", "check") or not steps[0] < node < steps[-1]:
             continue
         held = reachable_from(map(tracer.known.get, node.all_input_nodes))
-        for step in (each for each in steps if each < node):
+        for step in (each for each in steps if each < node and kind(each) != "drop_path"):
             delayed: Any = step.args[-1] if kind(step) == "norm" else residual
             state = [m := _callee(tracer, step), *m.buffers()] if kind(step) == "norm" else []
             if node in stateful or held.intersection(map(id, state)):
@@ -145,13 +139,16 @@ def _run_place(
     in_place: bool | None = None,
     swapped: bool = False,
     copy: bool = False,
+    factors: Tensor | None = None,
 ) -> Any:
     """`in_place` is `None` where there is no sum. `swapped` puts the residual on its left."""
     if _is_ordinary(x) and (in_place is None or _is_alike(x, residual, swapped)):
         if copy and torch.is_grad_enabled():
             residual = residual.clone()
-        return run_modules(x, bn, activation, residual, residual_bn)
+        return run_modules(x, bn, activation, residual, residual_bn, factors)
     out = BatchNormBase.forward(bn, x)
+    if factors is not None:
+        out = out * factors
     if in_place is not None:
         other = residual if residual_bn is None else BatchNormBase.forward(residual_bn, residual)
         out, other = (other, out) if swapped else (out, other)
@@ -161,12 +158,6 @@ def _run_place(
 
 def _sample_factors(drop_path: Any, x: Tensor) -> Tensor:
     return drop_path(x.new_ones((x.shape[0], *[1] * (x.dim() - 1))))
-
-
-def _scaled_sum(x: Tensor, factors: Tensor, residual: Any, in_place: bool) -> Tensor:
-    if _is_ordinary(x) and _is_alike(x, residual, True):
-        return torch.addcmul(residual, x, factors)
-    return (x * factors).add_(residual) if in_place else x * factors + residual
 
 
 def _is_ordinary(value: Any) -> bool:

@@ -8,14 +8,14 @@ from typing import Any
 from torch import fx, nn
 
 from triton_ops._runtime.torch_compat import BatchNormBase
-from triton_ops.nn._fusing.batch_norm import fuse_drop_paths, fuse_norms
+from triton_ops.nn._fusing.batch_norm import fuse_norms
 from triton_ops.nn._fusing.kinds import kind
 from triton_ops.nn._fusing.python import Untraceable
 from triton_ops.nn._fusing.tracer import Outcome, Tracer
 
 # The rewrites in order, each with the class of module that it looks for. A rewrite takes the
 # tracer, edits its graph in place, and yields an `Outcome` for each module that it looked at.
-REWRITES = {fuse_norms: BatchNormBase, fuse_drop_paths: BatchNormBase}
+REWRITES = {fuse_norms: BatchNormBase}
 _GENERATED: dict[str, Callable[..., Any]] = {}
 
 
