@@ -12,6 +12,7 @@ from triton_ops._runtime.backend import transforming_eagerly
 from triton_ops._runtime.checks import check_tensor
 from triton_ops.autograd._common.arguments import NUMBER, into, refuse_bool
 from triton_ops.autograd._common.elementwise import ElementwiseFunction, Transformable, run_forward
+from triton_ops.autograd._common.function import replay_if_recorded
 from triton_ops.autograd._common.public import public
 from triton_ops.formulas import activations as formulas
 from triton_ops.kernels.elementwise.ops import Elementwise
@@ -167,6 +168,8 @@ def softsign(input: Tensor) -> Tensor:
 @public(functional.elu)
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and α·(eˣ − 1) elsewhere."""
+    if not inplace and (out := replay_if_recorded(Elu, input, alpha)) is not None:
+        return out
     check_tensor("elu", "input", input)
     if not isinstance(alpha, NUMBER):
         raise TypeError(f"elu: alpha must be a number, but got {type(alpha).__name__}")

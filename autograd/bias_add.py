@@ -11,7 +11,7 @@ from triton_ops._runtime.checks import check_tensor
 from triton_ops._runtime.library import spread
 from triton_ops.autograd._common.arguments import broadcasts_to, check_along, checked_dim, distinct
 from triton_ops.autograd._common.elementwise import Transformable, operand_gradients
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.gradients import padded
 from triton_ops.autograd._common.public import public
 from triton_ops.formulas.activations import ACTIVATIONS, COARSE_GELU, Activation, activation_named
@@ -98,6 +98,8 @@ def bias_add(x: Tensor, bias: Tensor, dim: int = -1, *, activation: str | None =
     A 1-D bias lies along `dim`; any other must broadcast to x. `activation` is the name of one of
     this package's functions of a single tensor, or `"gelu_tanh"`.
     """
+    if (out := replay_if_recorded(BiasAdd, x, bias, dim, activation)) is not None:
+        return out
     if transforming_eagerly():
         aligned = _aligned(bias, _trailing_axes(x, bias, dim, activation))
         return Transformable.apply(_operator_for(x, bias, activation), x, aligned)

@@ -15,7 +15,7 @@ from triton_ops._runtime.dtypes import autocast_dtype, compute_dtype
 from triton_ops._runtime.library import spread
 from triton_ops._runtime.torch_compat import transforming
 from triton_ops.autograd._common.arguments import checked_for_kernels, distinct
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.gradients import gradients_on, padded
 from triton_ops.autograd._common.products import autocast, check_alike, in_dtype
 from triton_ops.autograd._common.public import public
@@ -185,6 +185,8 @@ def lstm_cell(
         raise TypeError(f"lstm_cell: hx must be a pair (h, c), but got {type(hx).__name__}")
     if len(hx) != 2:
         raise RuntimeError(f"lstm_cell: hx must be a pair (h, c), but has {len(hx)} items")
+    if (out := replay_if_recorded(LstmCell, input, *hx, w_ih, w_hh, b_ih, b_hh)) is not None:
+        return out
     operands = autocast(input, hx[0], _autocast_once(w_ih), _autocast_once(w_hh), b_ih, b_hh)
     (input, h, *parameters), c = operands, _autocast_cell_state(hx[1])
     if not _uses_pytorchs_cell("lstm_cell", *operands, c):
@@ -251,6 +253,10 @@ def rnn_cell(
     nonlinearity: str = "tanh",
 ) -> Tensor:
     """nonlinearity(input·w_ihᵀ + b_ih + h·w_hhᵀ + b_hh), with `"tanh"`, `"relu"` or `"relu6"`."""
+    if (
+        out := replay_if_recorded(RnnCell, input, h, w_ih, w_hh, b_ih, b_hh, nonlinearity)
+    ) is not None:
+        return out
     operands = autocast(input, h, _autocast_once(w_ih), _autocast_once(w_hh), b_ih, b_hh)
     if not _uses_pytorchs_cell("rnn_cell", *operands):
         return RnnCell.apply(*distinct(*operands), nonlinearity)

@@ -17,7 +17,7 @@ from triton_ops.autograd._common.arguments import (
     distinct,
     scalar_on,
 )
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.gradients import gradients_on, padded
 from triton_ops.autograd._common.public import public
 from triton_ops.kernels.engines.pointwise import Operand
@@ -124,6 +124,10 @@ def fake_quant_min_max(
     tensor, and 1-D ones for the channels along `dim`. The gradient passes straight through to x
     inside the range; outside, it is summed into the nearer limit.
     """
+    if (
+        out := replay_if_recorded(FakeQuantMinMax, x, min, max, num_bits, narrow_range, dim)
+    ) is not None:
+        return out
     check_tensor(_NAME, "x", x)
     if isinstance(min, (int, float)) and isinstance(max, (int, float)) and not min <= max:
         raise ValueError(f"{_NAME}: min must be at most max, but got {min} and {max}")

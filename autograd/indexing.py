@@ -12,7 +12,7 @@ from triton_ops._runtime.backend import PYTORCH, choose_path, uses_kernels
 from triton_ops._runtime.checks import check_tensor, common_device
 from triton_ops._runtime.dtypes import TRITON_DTYPES, short_name
 from triton_ops.autograd._common.arguments import checked_dim, into
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.gradients import first_order
 from triton_ops.autograd._common.public import public
 from triton_ops.kernels.engines.segments import RowGradients
@@ -114,6 +114,9 @@ def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None =
 
     The gradients of repeated indices are summed in float32, in a fixed order.
     """
-    if choose_path("index_select", input, dtypes=TRITON_DTYPES) == PYTORCH:
-        return into("index_select", out, torch.index_select(input, dim, index))
-    return into("index_select", out, IndexSelect.apply(input, dim, index))
+    if (result := replay_if_recorded(IndexSelect, input, dim, index)) is None:
+        left = choose_path("index_select", input, dtypes=TRITON_DTYPES) == PYTORCH
+        result = (
+            torch.index_select(input, dim, index) if left else IndexSelect.apply(input, dim, index)
+        )
+    return into("index_select", out, result)

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton_ops._runtime.backend import PYTORCH, choose_path, uses_kernels
 from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.public import public
 from triton_ops.kernels.distance_losses.ops import (
     normal_kl_gradient_passes,
@@ -53,6 +53,8 @@ def normal_kl(mean: Tensor, scale: Tensor) -> Tensor:
 
     `mean` and `scale` broadcast. `scale` is the standard deviation, not its logarithm.
     """
+    if (out := replay_if_recorded(NormalKl, mean, scale)) is not None:
+        return out
     if choose_path("normal_kl", mean, dtypes=None) == PYTORCH:
         return normal_kl_passes(mean, scale, _checked_dtype(mean, scale), PYTORCH)
     return NormalKl.apply(*distinct(mean, scale))

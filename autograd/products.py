@@ -13,7 +13,7 @@ from triton_ops._runtime.backend import KERNELS, all_strided, choose_path
 from triton_ops._runtime.dtypes import cast, widened
 from triton_ops._runtime.library import spread
 from triton_ops.autograd._common.arguments import broadcasts_to, checked_for_kernels, distinct, into
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.gradients import gradients_on, padded
 from triton_ops.autograd._common.products import autocast, check_alike, in_dtype
 from triton_ops.autograd._common.public import public
@@ -151,6 +151,8 @@ def linear(
 
     `activation` is one of the names that `bias_add` takes.
     """
+    if (out := replay_if_recorded(Linear, input, weight, bias, activation)) is not None:
+        return out
     input, weight, bias = autocast(input, weight, bias)
     if choose_path("linear", input, weight, bias) != KERNELS:
         activation_named("linear", activation)

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.backend import KERNELS, choose_path, uses_kernels
+from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.checks import check_dtype, check_tensor, warn
 from triton_ops._runtime.dtypes import readable_as, widened
-from triton_ops._runtime.torch_compat import transforming
 from triton_ops.autograd._common.arguments import checked_dim, chosen_dtype, into
-from triton_ops.autograd._common.function import KernelFunction, apply_eagerly
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.gradients import input_gradient, padded
 from triton_ops.autograd._common.public import public
 from triton_ops.kernels.softmax.ops import softmax_pass
@@ -80,17 +79,10 @@ class LogSoftmax(_SoftmaxFamily):
         return _forward(ctx, "log_softmax", x, dim, dtype)
 
 
-def _call(name: str, x: Tensor, dim: int | None, dtype: Any, out: Tensor | None) -> Tensor:
-    function = LogSoftmax if name == "log_softmax" else Softmax
-    eager = type(x) is Tensor and not (torch.compiler.is_compiling() or transforming())
-    if eager and uses_kernels(x.device):
-        # The usual call has no host time to spare for `choose_path`. The Function checks the rest.
-        y = apply_eagerly(function, (x, dim, dtype))
-    elif choose_path(name, x, dtypes=None) == KERNELS:
-        y = function.apply(x, dim, dtype)
-    else:
-        y = _plain(name, x, *_arguments(name, x, dim, dtype))
-    return y if out is None else into(name, out, y)
+def _call(function: Any, name: str, x: Tensor, dim: int | None, dtype: Any) -> Tensor:
+    if choose_path(name, x, dtypes=None) == KERNELS:
+        return function.apply(x, dim, dtype)
+    return _plain(name, x, *_arguments(name, x, dim, dtype))
 
 
 @public(torch.softmax)
@@ -103,7 +95,9 @@ def softmax(
     _stacklevel: int = 3,
 ) -> Tensor:
     """exp(x) / Σ exp(x) along `dim`, as `torch.softmax`. A wider `dtype` costs no copy of x."""
-    return _call("softmax", input, dim, dtype, out)
+    if (y := replay_if_recorded(Softmax, input, dim, dtype)) is None:
+        y = _call(Softmax, "softmax", input, dim, dtype)
+    return y if out is None else into("softmax", out, y)
 
 
 @public(torch.log_softmax)
@@ -116,4 +110,6 @@ def log_softmax(
     _stacklevel: int = 3,
 ) -> Tensor:
     """x − ln Σ exp(x) along `dim`, as `torch.log_softmax`. The arguments are those of `softmax`."""
-    return _call("log_softmax", input, dim, dtype, out)
+    if (y := replay_if_recorded(LogSoftmax, input, dim, dtype)) is None:
+        y = _call(LogSoftmax, "log_softmax", input, dim, dtype)
+    return y if out is None else into("log_softmax", out, y)

@@ -13,7 +13,7 @@ from triton_ops._runtime.dtypes import compute_dtype
 from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.public import public
 from triton_ops.formulas import triplet
 from triton_ops.kernels.distance_losses.ops import (
@@ -135,6 +135,8 @@ def triplet_margin_loss(
     three = (anchor, positive, negative)
     reduction = losses.chosen_reduction(size_average, reduce, reduction)
     options = (margin, p, eps, swap, reduction, squared)
+    if (out := replay_if_recorded(TripletMarginLoss, *three, *options)) is not None:
+        return out
     if isinstance(anchor, Tensor) and isinstance(positive, Tensor) and isinstance(negative, Tensor):
         lacking = _lacks_kernel(*three, p, swap)
         if choose_path(_NAME, anchor, dtypes=None, lacking=lacking) != KERNELS:

@@ -16,6 +16,7 @@ from triton_ops._runtime.library import needs_dispatcher
 from triton_ops._runtime.torch_compat import jit_tracing, transforming
 from triton_ops.autograd._common.arguments import into
 from triton_ops.autograd._common.elementwise import ElementwiseFunction
+from triton_ops.autograd._common.function import replay_if_recorded
 from triton_ops.autograd._common.public import public
 from triton_ops.formulas import xfamily as formulas
 from triton_ops.kernels.elementwise.ops import Elementwise
@@ -64,7 +65,7 @@ class Xdivy(ElementwiseFunction):
     _defaults = (False,)
 
 
-_CALLS = {"xlogy": Xlogy._call, "xlog1py": Xlog1py._call, "xdivy": Xdivy._call}
+_FUNCTIONS: dict[str, Any] = {"xlogy": Xlogy, "xlog1py": Xlog1py, "xdivy": Xdivy}
 
 
 def _pytorch_agrees(x: Any, y: Any, pole: float, mask_zero: bool) -> bool:
@@ -90,10 +91,12 @@ def _call(name: str, x: Any, y: Any, mask_zero: bool, out: Any, input: Any, othe
     if (x is None) == (input is None) or (y is None) == (other is None):
         raise TypeError(f"{name}: give x (or input) and y (or other), once each")
     x, y = input if x is None else x, other if y is None else y
-    native, pole = _NATIVE[name]
-    if _pytorch_agrees(x, y, pole, mask_zero):
-        return into(name, out, native(x, y))
-    return into(name, out, _CALLS[name](x, y, bool(mask_zero)))
+    function, mask_zero = _FUNCTIONS[name], bool(mask_zero)
+    if (result := replay_if_recorded(function, x, y, mask_zero)) is None:
+        native, pole = _NATIVE[name]
+        agrees = _pytorch_agrees(x, y, pole, mask_zero)
+        result = native(x, y) if agrees else function._call(x, y, mask_zero)
+    return result if out is None else into(name, out, result)
 
 
 @public(torch.xlogy)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.recording import Constant, is_constant
@@ -87,11 +88,33 @@ def apply_eagerly(function: Any, args: Sequence[Any]) -> Any:
     tracked = torch.is_grad_enabled() and any_requires_grad(*args)
     forward = function._forward_passes[tracked]
     run = prepare(forward, args, function._on_kernels)
-    if run is not None and tracked:
-        return function._node(*args, run)
     if run is None and (tracked or not _is_ours(function)):
         return super(KernelFunction, function).apply(*args)
-    outputs, _, _, marks = forward(*args) if run is None else run()
+    if tracked:
+        return function._node(*args, run)
+    return _untracked(*(forward(*args) if run is None else run()))
+
+
+@never_traced
+def replay_if_recorded(function: Any, *args: Any) -> Any:
+    """`function.apply(*args)` if such a call has run on the kernels before, and otherwise `None`.
+
+    A public function may try this first, and so skip its own checks and its choice of path.
+    """
+    # Other tracers pass tensors of their own kinds, which match no recording.
+    if is_dynamo_compiling() or transforming() or jit_tracing():
+        return None
+    tracked = torch.is_grad_enabled() and any_requires_grad(*args)
+    if (run := prepare(function._forward_passes[tracked], args, _never)) is None:
+        return None
+    return function._node(*args, run) if tracked else _untracked(*run())
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+def _untracked(outputs: Any, _saved: object, _state: object, marks: Sequence[Any]) -> Any:
     for name, tensors in marks:
         if name == "mark_dirty":
             torch.autograd.graph.increment_version(tensors)
@@ -179,7 +202,7 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
         backward, varying = ctx.state
         args = varying + ctx.saved_tensors + incoming
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or transforming():
+        if torch.is_grad_enabled() or is_dynamo_compiling() or transforming():
             return backward(*args)
         run = prepare(backward, args)
         return backward(*args) if run is None else run()

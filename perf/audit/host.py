@@ -29,6 +29,8 @@ Timer = Callable[[], float]
 ROUNDS, _TURN = 80, 3
 # A figure over its budget is taken again, since noise only ever adds time.
 _ATTEMPTS = 12
+# Two runs on a shared machine agree within 10%. The quick audit, which CI runs, allows for that.
+QUICK_ALLOWANCE = 1.1
 
 _ACTIVATIONS = "relu relu6 hardsigmoid hardswish softsign elu gelu silu sigmoid tanh"
 _LOSSES = "cross_entropy nll_loss huber_loss smooth_l1_loss triplet_margin_loss normal_kl"
@@ -66,11 +68,14 @@ class _Baseline(torch.autograd.Function):
 def operator_report(workload: Operator) -> Row:
     """The host time of a forward and a backward pass on tiny inputs, beside its budget."""
     make = Maker(TINY, workload.dtypes[0], "cpu")
-    baseline = OperatorTrial(_Baseline.apply, [make.normal(TINY)], lambda _: 0, make)
     with stub_driver():
         trial = workload.trial("ours", make)
         budget = _budget(workload, trial)
-        ours, unit = _within(budget, _both_passes(trial), _both_passes(baseline))
+        timer = _both_passes(trial)
+        # `torch.autograd.grad` checks a result's shape in Python, at a cost for each axis.
+        alike = make.normal(*trial.outputs[0].shape)
+        baseline = OperatorTrial(_Baseline.apply, [alike], lambda _: 0, make)
+        ours, unit = _within(budget, timer, _both_passes(baseline))
     return {"microseconds": ours, "units": ours / unit, "budget": budget}
 
 
@@ -105,7 +110,13 @@ def _both_passes(trial: OperatorTrial) -> Timer:
     return lambda: _microseconds(lambda: torch.autograd.grad(function(*inputs), leaves, incoming))
 
 
-def optimizer_report() -> tuple[Row, list[str]]:
+def operator_misses(report: Row, allowance: float) -> list[str]:
+    if report["budget"] is None or report["units"] <= allowance * report["budget"]:
+        return []
+    return [f"{report['units']:.2f} units of host time, budget {report['budget']:.1f}"]
+
+
+def optimizer_report(allowance: float = 1.0) -> tuple[Row, list[str]]:
     """An AdamW step beside PyTorch's fused one, and the budgets that it misses."""
     steps, misses = {}, []
     with stub_driver():
@@ -113,7 +124,7 @@ def optimizer_report() -> tuple[Row, list[str]]:
             rival = _stepper(lambda own: torch.optim.AdamW(own, fused=True), count)
             ours, fused = _within(budget, _stepper(optim.AdamW, count), rival)
             steps[str(count)] = {"ours_us": ours, "fused_adamw_us": fused}
-            if ours > budget * fused:
+            if ours > allowance * budget * fused:
                 misses.append(
                     f"a step over {count} tensors takes {ours / fused:.2f} of fused AdamW's "
                     f"host time, budget {budget}"

@@ -14,7 +14,7 @@ import torch
 import triton_ops
 from triton_ops._runtime.language import JitFunction, is_jit
 from triton_ops.perf.audit.budgets import audit, kernels_of, qualified_name
-from triton_ops.perf.audit.host import optimizer_report
+from triton_ops.perf.audit.host import QUICK_ALLOWANCE, operator_misses, optimizer_report
 from triton_ops.perf.common import plots
 from triton_ops.perf.common.display import console, progress, table
 from triton_ops.perf.common.results import BadInput, Row, environment, write_json
@@ -67,11 +67,14 @@ def run_audit(
     with Workers(min(jobs, len(tasks))) as workers:
         for row in progress(workers.map(_audited, tasks), lambda row: row["workload"], len(tasks)):
             report["rows"].append(row)
+    allowance = QUICK_ALLOWANCE if quick else 1.0
+    for row in report["rows"]:
+        row["misses"] += operator_misses(row["host"], allowance)
     misses = [f"{row['workload']}: {miss}" for row in report["rows"] for miss in row["misses"]]
     done = {row["workload"] for row in report["rows"]}
     misses += [f"{label}: the audit did not finish" for label, _ in tasks if label not in done]
     if any(isinstance(workload, Step) for workload in workloads):
-        report["host"], missed = optimizer_report()
+        report["host"], missed = optimizer_report(allowance)
         misses += missed
     if whole:
         misses += [f"no workload reaches {name}" for name in sorted(all_kernels() - reached)]
@@ -80,11 +83,6 @@ def run_audit(
     _show(report, detailed=len(workloads) <= 12)
     if page is not None:
         _document(report, page)
-    for row in report["rows"]:
-        # Some operators do not reach their host budgets yet, so these do not decide the result.
-        if (host := row["host"])["budget"] and host["units"] > host["budget"]:
-            figures = f"{host['units']:.2f} units of host time, budget {host['budget']:.1f}"
-            console.print(f"OVER {row['workload']}: {figures}", style="yellow")
     for miss in misses:
         console.print(f"MISSED {miss}", style="red")
     console.print(

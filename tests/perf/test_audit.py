@@ -72,6 +72,15 @@ def test_a_miss_fails_the_command(tmp_path, monkeypatch):
     assert main(["audit", "xlogy:", "--targets", "sm_90", "--out", str(tmp_path)]) == 1
 
 
+def test_host_time_over_its_budget_fails_the_command(tmp_path, monkeypatch, capsys):
+    row = dataclasses.replace(by_label("relu"), dtypes=(torch.float32,))
+    slow = dataclasses.replace(row, ours=lambda x: row.ours(x) if sum(range(9999)) else None)
+    monkeypatch.setattr(audit_report, "by_label", lambda _: slow)
+    monkeypatch.setattr("triton_ops.perf.audit.host._ATTEMPTS", 1)
+    assert main(["audit", "relu:", "--targets", "sm_90", "--out", str(tmp_path)]) == 1
+    assert "units of host time, budget 1.6" in capsys.readouterr().out
+
+
 def test_every_kernel_is_reached_by_a_workload():
     reached = set().union(*map(kernels_of, all_workloads()))
     assert "triton_ops.kernels.engines.multi_tensor.kernels.square_sum_kernel" in reached

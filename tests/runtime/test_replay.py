@@ -344,3 +344,17 @@ class TestOnTheStubDriver:
             assert len(replay.recordings) == replay.CAPACITY
         # One block left behind by each shape would make 6,000.
         assert blocks[1] - blocks[0] < 600
+
+
+def test_a_replayed_view_shares_a_version_counter_wherever_a_write_could_be_seen():
+    @replayed
+    def views(x):
+        fresh, halves = x + 1, (x + 2).view(2, -1)
+        return x.view(-1), fresh, fresh.view(-1), halves[0], halves[1]
+
+    for _ in ("recorded", "replayed"):
+        x = torch.arange(4.0, device=DEVICE).view(2, 2)
+        of_input, fresh, flat, first, second = views(x)
+        of_input.zero_(), flat.zero_()
+        assert (x._version, fresh._version) == (1, 1)
+        assert (first.tolist(), second.tolist()) == ([2, 3], [4, 5])

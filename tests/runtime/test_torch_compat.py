@@ -155,6 +155,46 @@ def test_memory_and_devices():
     assert compat.leave_device(compat.enter_device(-1)) == -1
 
 
+def test_reinterpret_counts_its_offset_from_the_tensors_own():
+    x = torch.arange(6, device=DEVICE)[1:]
+    alias = compat.reinterpret(x, (2,), (2,), 1)
+    assert alias.tolist() == [2, 4]
+    assert alias._base is None
+
+
+def test_forward_ad_is_on_by_default_and_a_mode_sees_operators():
+    assert compat.forward_ad_enabled()
+    seen = []
+
+    class Watching(compat.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Watching():
+        x.neg()
+    assert seen == [torch.ops.aten.neg.default]
+
+
+def test_a_shards_shape_and_offset():
+    from torch.distributed.tensor import DeviceMesh, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        found = compat.local_shape_and_offset((5, 3), DeviceMesh("cpu", [0, 1]), [Shard(0)])
+    finally:
+        torch.distributed.destroy_process_group()
+    assert tuple(map(tuple, found)) == ((2, 3), (3, 0))
+
+
+def test_keep_gpu_busy_calls_pytorchs_spin_kernel():
+    with mock.patch.object(torch.cuda, "_sleep", autospec=True) as spin:
+        compat.keep_gpu_busy(7)
+    spin.assert_called_once_with(7)
+
+
 def test_the_environment():
     with mock.patch.dict(os.environ, TRITON_OPS_PROBE="1"):
         assert compat.environment[os.environ.encodekey("TRITON_OPS_PROBE")]

@@ -72,6 +72,7 @@ class _Variable(NamedTuple):
     # The named tensor's storage offset.
     start: int = 0
     view: bool = False
+    detached: bool = False
 
 
 class Recorder(compat.LightDispatchMode):
@@ -104,8 +105,23 @@ class Recorder(compat.LightDispatchMode):
             compat.leave_device(previous)
         if not is_constant(result, self._is_rebuilt):
             self.refuse("its result holds an object that may change")
+        self._name_views(_tensors_in(result), _tensors_in(args))
         self.emit(f"return {self.source(result)}")
         return untraced(result)
+
+    def _name_views(self, results: list[Tensor], inputs: list[Tensor]) -> None:
+        """Make each view among the results once, and more cheaply if nothing else can see it."""
+        for view in results:
+            if (variable := self._variable(view)) is None or not variable.view:
+                continue
+            if any(each is not view and _may_overlap(each, view) for each in results + inputs):
+                source = self.source(view)
+            else:
+                self._pending_uses.append(variable.name)
+                offset = view.storage_offset() - variable.start
+                layout = (tuple(view.shape), view.stride(), offset)
+                source = f"reinterpret({variable.name}, {', '.join(map(self.constant, layout))})"
+            self.emit(f"{self.name(view)} = {source}")
 
     def resume(self) -> None:
         active.recorder = self
@@ -195,7 +211,7 @@ class Recorder(compat.LightDispatchMode):
             return name
         layout = f"{self.constant(value.shape)}, {self.constant(value.stride())}"
         start = f", {name}.storage_offset() + {self.constant(offset)}" if offset else ""
-        return f"{name}.as_strided({layout}{start})"
+        return f"{name}.as_strided({layout}{start}){'.detach()' * variable.detached}"
 
     def _argument(self, value: Any) -> Any:
         if type(value) not in (float, Indirect):
@@ -218,9 +234,10 @@ class Recorder(compat.LightDispatchMode):
             self.refuse(f"{func} depends on a tensor's values, or changes its layout")
         elif _only_views(func, args, results):
             if (base := self._variable(args[0])) is not None:
+                detached = base.detached or func is torch.ops.aten.detach.default
                 for view in results:
                     if view is not args[0]:
-                        own = base._replace(reference=weakref.ref(view), view=True)
+                        own = _Variable(base.name, weakref.ref(view), base.start, True, detached)
                         self._variables[id(view)] = own
         else:
             self._uses_operators = True
@@ -277,7 +294,7 @@ def _only_views(func: Any, args: Sequence[Any], results: Sequence[Any]) -> bool:
 
     The schema alone does not say: in inference mode `reshape` arrives whole, and may have copied.
     """
-    if not func.is_view or func is torch.ops.aten.detach.default or args[0].is_sparse:
+    if not func.is_view or args[0].is_sparse:
         return False
     base = args[0]
     return all(
@@ -286,6 +303,17 @@ def _only_views(func: Any, args: Sequence[Any], results: Sequence[Any]) -> bool:
         and view.untyped_storage() is base.untyped_storage()
         for view in results
     )
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [each for each in compat.tree_leaves(value) if isinstance(each, Tensor)]
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    if a.is_sparse or a.untyped_storage() is not b.untyped_storage():
+        return a.is_sparse
+    first, second = sorted((a, b), key=Tensor.data_ptr)
+    return not first.is_contiguous() or first.data_ptr() + first.nbytes > second.data_ptr()
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

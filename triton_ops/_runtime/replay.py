@@ -70,8 +70,8 @@ class Recording:
 @functools.lru_cache(maxsize=512)
 def _compiled(source: str) -> Callable[..., Any]:
     """Sizes are constants, so one operator's recordings share a few sources."""
-    scope = {name: vars(compat)[name] for name in ("enter_device", "leave_device")}
-    scope["without_autocast"] = compat.without_autocast
+    names = ("enter_device", "leave_device", "reinterpret", "without_autocast")
+    scope = {name: vars(compat)[name] for name in names}
     exec(compile(source, "<triton_ops replay>", "exec"), scope)
     return scope["make"]
 

@@ -106,6 +106,8 @@ EMPTY_STRIDED: dict[str, Callable[..., Tensor]] = {
     "cpu": _C._dynamo.guards._empty_strided_cpu,
     "cuda": _C._dynamo.guards._empty_strided_cuda,
 }
+# As `as_strided`, with a relative offset. The result is no view, and has its own version counter.
+reinterpret: Callable[..., Tensor] = _C._dynamo.guards._reinterpret_tensor
 enter_device: Callable[[int], int] = torch.cuda._exchange_device
 leave_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
 
