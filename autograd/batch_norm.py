@@ -46,7 +46,7 @@ _MASKS = ("relu", "relu6")
 _MODULES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-@public(F.batch_norm)
+@public(F.batch_norm, since="2.13")
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,

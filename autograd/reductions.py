@@ -289,7 +289,7 @@ class Cumsum(KernelFunction):
         return padded(ctx, input_gradient(ctx.kernels, scan, composed, g, ctx.dim, True, ctx.dtype))
 
 
-@public(torch.cumsum)
+@public(torch.cumsum, since="2.12")
 def cumsum(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:

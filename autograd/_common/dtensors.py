@@ -14,6 +14,7 @@ from triton_ops._runtime.torch_compat import tree_leaves
 
 # The keyword-only arguments that PyTorch has too. Any other is an extra of this package's.
 _PYTORCH_KEYWORDS = ("correction", "dtype", "out")
+_RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 def call_on_dtensors(
@@ -46,10 +47,14 @@ def _on_gathered(function: Callable[..., Any], bound: inspect.BoundArguments) ->
     mesh, *others = [t.device_mesh for t in tree_leaves([*given.values()]) if is_dtensor(t)]
     if any(other != mesh for other in others):
         raise RuntimeError(f"{name}: expected all DTensors to be on the same device mesh")
+    moved = {key: given[key] for key in _RUNNING_STATISTICS if is_dtensor(given.get(key))}
     for argument, value in given.items():
         given[argument] = mapped(lambda t: t.full_tensor() if is_dtensor(t) else t, value)
 
     def replicated(result: Tensor) -> Tensor:
         return DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
-    return mapped(replicated, function(*bound.args, **bound.kwargs))
+    result = function(*bound.args, **bound.kwargs)
+    for key, original in moved.items() if given.get("training") else ():
+        original.copy_(replicated(given[key].clone()))
+    return mapped(replicated, result)

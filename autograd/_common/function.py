@@ -17,6 +17,7 @@ from triton_ops._runtime.torch_compat import (
     any_requires_grad,
     bare_apply,
     base_of,
+    break_graph,
     jit_tracing,
     never_traced,
     transforming,
@@ -44,7 +45,9 @@ class KernelFunction(torch.autograd.Function):
         cls._forward_passes = [functools.partial(_forward, cls, each) for each in (False, True)]
         cls._on_kernels = functools.partial(_on_kernels, cls)
 
+    # After a graph break at the call, Dynamo would start a graph here, which torch 2.11 cannot do.
     @classmethod
+    @never_traced
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         if kwargs or torch.compiler.is_compiling() or transforming():
             return super().apply(*args, **kwargs)
@@ -56,14 +59,22 @@ def returning_no_views(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(forward)
     def checked(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        found = forward(ctx, *args, **kwargs)
         if torch.compiler.is_compiling():
-            return found
+            _break_graph_on_repeats(args)
+            return forward(ctx, *args, **kwargs)
+        found = forward(ctx, *args, **kwargs)
         if isinstance(found, Tensor):
             return _standalone(ctx, found, args, ())
         return tuple([_standalone(ctx, each, args, found) for each in found])
 
     return checked
+
+
+def _break_graph_on_repeats(args: Sequence[Any]) -> None:
+    """Given a tensor twice, the Dynamo of torch 2.11 and 2.12 drops one of its gradients."""
+    for i, t in enumerate(args):
+        if isinstance(t, Tensor) and t.requires_grad and any(t is u for u in args[:i]):
+            break_graph()
 
 
 def _standalone(ctx: Any, out: Tensor, args: Sequence[Any], outputs: Sequence[Tensor]) -> Tensor:

@@ -33,8 +33,14 @@ _OPERAND = _OPTION | {Tensor, torch.nn.Parameter}
 _DTYPE = frozenset({type(None), torch.dtype})
 
 
-def public(pytorch: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
-    """Decorate an operator's function. `pytorch` is its namesake, if DTensor can shard that."""
+def public(
+    pytorch: Callable[..., Any] | None = None, *, since: str = "0"
+) -> Callable[[Function], Function]:
+    """Decorate an operator's function.
+
+    `pytorch` is its namesake, if DTensor can shard that from the release `since` on.
+    """
+    pytorch = pytorch if torch.__version__ >= since else None
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)

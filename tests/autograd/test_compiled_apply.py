@@ -29,3 +29,16 @@ def test_the_gradient_survives_compilation(name):
     with triton_ops.use_backend("torch"):
         found, wanted = (torch.autograd.grad(each(x).sum(), x) for each in (compiled, call))
     torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("path", ["triton", "torch"])
+def test_apply_runs_eagerly_after_a_graph_break(path):
+    def call(x):
+        # Dynamo refuses a tensor that is passed twice, or before torch 2.13 drops a gradient.
+        return autograd.Xlogy.apply(y := x.exp(), y).sum()
+
+    torch._dynamo.reset()
+    x = randn(3, grad=True)
+    with triton_ops.use_backend(path):
+        found = torch.autograd.grad(torch.compile(call, backend="aot_eager")(x), x)
+    torch.testing.assert_close(found, torch.autograd.grad((x.exp() * x).sum(), x))

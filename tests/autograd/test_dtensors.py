@@ -38,7 +38,12 @@ def check_modules(mesh):
         whole = triton_ops.nn.Linear(4, 6, activation=activation)
         sharded = parallelize_module(copy.deepcopy(whole), mesh, ColwiseParallel())
         torch.testing.assert_close(sharded(x), whole(x).chunk(2, 1)[mesh.get_rank()])
+    running = [torch.zeros(4), torch.ones(4)]
+    shards = [distribute_tensor(t.clone(), mesh, [Shard(0)]) for t in running]
+    torch.nn.functional.batch_norm(x, *running, training=True)
     x = distribute_tensor(x, mesh, [Shard(1)])
+    triton_ops.batch_norm(x, *shards, training=True)
+    torch.testing.assert_close([t.full_tensor() for t in shards], running)
     assert triton_ops.silu(x).placements == (Shard(1),)
     with pytest.raises(NotImplementedError, match="cannot write"):
         triton_ops.xdivy(x, x, out=x)

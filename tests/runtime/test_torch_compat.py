@@ -117,6 +117,13 @@ def test_what_dynamo_leaves_alone():
     assert len(graphs) == 1
 
 
+def test_break_graph():
+    with pytest.raises(Exception, match="graph_break"):
+        torch.compile(lambda x: compat.break_graph() or x + 1, backend="eager", fullgraph=True)(
+            leaf()
+        )
+
+
 def test_autocast():
     x = torch.ones(2, 2, dtype=torch.float32)
     with torch.autocast("cpu"), compat.without_autocast():

@@ -89,6 +89,10 @@ def never_traced(function: Function) -> Function:
     return function
 
 
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
