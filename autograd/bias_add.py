@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from triton_ops._runtime.backend import transforming_eagerly, uses_kernels
+from triton_ops._runtime.backend import formula_tracer, transforming_eagerly, uses_kernels
 from triton_ops._runtime.checks import check_tensor
 from triton_ops._runtime.library import spread
 from triton_ops.autograd._common.arguments import broadcasts_to, check_along, checked_dim, distinct
@@ -41,6 +41,8 @@ def _trailing_axes(x: Tensor, bias: Tensor, dim: int, activation: str | None) ->
     check_tensor("bias_add", "x", x)
     check_tensor("bias_add", "bias", bias)
     activation_named("bias_add", activation)
+    if dim != -1 and (tracer := formula_tracer()):
+        tracer.refuse("uses `bias_add` with a `dim`", "Give the bias a shape that broadcasts")
     rank = x.dim()
     axis = checked_dim("bias_add", dim, rank)
     if bias.dim() == 1 and rank > 0:

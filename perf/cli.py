@@ -128,6 +128,13 @@ def parser() -> argparse.ArgumentParser:
         metavar="RIVAL",
         help="leave out these rivals, such as compiled",
     )
+    add(
+        "--shapes",
+        nargs="+",
+        metavar="SHAPE",
+        help="time your own package.module:function, given as NAME, on tensors of these shapes, "
+        "such as 4096x1024 1024 scalar; :const, :bool or :int marks one with no gradient",
+    )
 
     add = command(
         "compare", "show what got slower between two sweeps, beyond the noise", names=None
@@ -221,7 +228,7 @@ def _run(args: argparse.Namespace) -> bool:
         return compare(args.old, args.new, args.threshold / 100)
     if args.command == "model":
         return _model(args)
-    workloads = select(args.names)
+    workloads = _own_functions(args) if getattr(args, "shapes", None) else select(args.names)
     _make_folder(args.out)
     if args.command == "sweep":
         return _sweep(args, workloads)
@@ -277,6 +284,16 @@ def _model(args: argparse.Namespace) -> bool:
     )
     skipped = [*args.skip, *(("compiled", "ours_compiled") if args.quick else ())]
     return run_models(list(models.values()), options, default_device(), args.out, skipped=skipped)
+
+
+def _own_functions(args: argparse.Namespace) -> list[Any]:
+    from triton_ops.perf.sweep.own_function import own_workload
+
+    if not args.names or args.sizes:
+        raise BadInput("--shapes needs a package.module:function before it, and replaces --sizes")
+    workloads = [own_workload(name, args.shapes) for name in args.names]
+    args.sizes = [workloads[0].real_size]
+    return workloads
 
 
 def _sweep(args: argparse.Namespace, workloads: Sequence[Any]) -> bool:

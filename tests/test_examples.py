@@ -46,6 +46,12 @@ def test_digits(example):
     assert re.search("Backend: (interpreter|triton)", output)
 
 
+def test_custom_formula(example):
+    with launches():
+        output = example("custom_formula.py", "--steps", 100)
+    assert min(map(float, re.findall(r"([\d.]+)%", output))) > 85
+
+
 def test_sparse_linear_on_a_users_file(example, tmp_path):
     pytest.importorskip("sklearn")
     lines = [f"{2 * (i % 2) - 1} {1 + i % 2}:1 {10**9 + i % 5}:0.5" for i in range(64)]

@@ -20,6 +20,7 @@ from triton_ops.perf.workloads.base.tolerances import assert_matches
 ROWS = [row for row in all_workloads() if isinstance(row, Operator)]
 # Composition does not depend on shapes, so one row stands for each operator.
 FIRST_ROWS = list({row.name: row for row in reversed(ROWS)}.values())
+FIRST_ROWS += select(["fused:gated", "fused:poisson"])
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.label)
 every_operator = pytest.mark.parametrize("row", FIRST_ROWS, ids=lambda row: row.label)
@@ -144,7 +145,9 @@ def test_a_result_can_be_modified_in_place(row, path):
 
 
 @pytest.mark.parametrize(
-    "row", [row for row in FIRST_ROWS if row.name != "batch_norm_act"], ids=lambda row: row.label
+    "row",
+    [row for row in FIRST_ROWS if row.name not in ("batch_norm_act", "fused")],
+    ids=lambda row: row.label,
 )
 @pytest.mark.parametrize("path", ["triton", "torch"])
 def test_numbers_may_be_numpy_scalars(row, path, monkeypatch):

@@ -105,7 +105,9 @@ def test_every_operator_has_a_class_a_workload_and_a_place_in_the_manual():
     classes = {name.lower() for name in triton_ops.autograd.__all__}
     assert {name.replace("_", "") for name in OPERATORS} == classes
     assert set(OPERATORS) <= {row.name for row in all_workloads()}
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/operators/*.md"))
+    manual = "".join(
+        page.read_text() for page in [*ROOT.glob("docs/operators/*.md"), ROOT / "docs/fused.md"]
+    )
     assert set(OPERATORS) <= set(re.findall(r"(?:`|    )(\w+)[`(]", manual))
 
 

@@ -75,20 +75,28 @@ def operator_report(workload: Operator) -> Row:
         # `torch.autograd.grad` checks a result's shape in Python, at a cost for each axis.
         alike = make.normal(*trial.outputs[0].shape)
         baseline = OperatorTrial(_Baseline.apply, [alike], lambda _: 0, make)
-        ours, unit = _within(budget, timer, _both_passes(baseline))
+        ours, unit = within(budget, timer, _both_passes(baseline))
     return {"microseconds": ours, "units": ours / unit, "budget": budget}
 
 
 def step_report(workload: Workload) -> Row:
     """The host time of a workload that ends in a step. `optimizer_report` holds the budgets."""
     with stub_driver():
-        trial = workload.trial("ours", Maker(TINY, workload.dtypes[0], "cpu"))
+        (microseconds,) = least_microseconds([timer_of(workload)], 4)
+    return {"microseconds": microseconds, "units": None, "budget": None}
 
-        def timed() -> float:
-            trial.prepare("step")
-            return _microseconds(lambda: trial.run("step"))
 
-        return {"microseconds": least_microseconds([timed], 4)[0], "units": None, "budget": None}
+def timer_of(workload: Workload) -> Timer:
+    """Times both passes or one step on tiny inputs. Make and call it under `stub_driver`."""
+    trial = workload.trial("ours", Maker(TINY, workload.dtypes[0], "cpu"))
+    if isinstance(trial, OperatorTrial):
+        return _both_passes(trial)
+
+    def timed() -> float:
+        trial.prepare("step")
+        return _microseconds(lambda: trial.run("step"))
+
+    return timed
 
 
 def _budget(workload: Operator, trial: OperatorTrial) -> float:
@@ -122,7 +130,7 @@ def optimizer_report(allowance: float = 1.0) -> tuple[Row, list[str]]:
     with stub_driver():
         for count, budget in STEP_BUDGETS.items():
             rival = _stepper(lambda own: torch.optim.AdamW(own, fused=True), count)
-            ours, fused = _within(budget, _stepper(optim.AdamW, count), rival)
+            ours, fused = within(budget, _stepper(optim.AdamW, count), rival)
             steps[str(count)] = {"ours_us": ours, "fused_adamw_us": fused}
             if ours > allowance * budget * fused:
                 misses.append(
@@ -176,7 +184,7 @@ def least_microseconds(timers: Sequence[Timer], rounds: int = ROUNDS) -> list[fl
     return least
 
 
-def _within(budget: float, ours: Timer, baseline: Timer) -> list[float]:
+def within(budget: float, ours: Timer, baseline: Timer) -> list[float]:
     """Both times, from the first attempt that meets the budget, or else from the best."""
     attempts = []
     for _ in range(_ATTEMPTS):

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
-import pkgutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +12,8 @@ from torch import Tensor, nn
 
 import triton_ops
 from triton_ops._runtime.torch_compat import tree_leaves
-from triton_ops.perf.common.results import BadInput, describe_error
+from triton_ops.perf.common.importing import imported
+from triton_ops.perf.common.results import BadInput
 from triton_ops.perf.model.built_in import MODELS, adamw
 from triton_ops.perf.model.training import Model, Setup, Training
 
@@ -29,15 +27,7 @@ def load_model(name: str, input_shape: Sequence[int] | None = None) -> Model:
             f"there is no model {name!r}; choose from {', '.join(MODELS)}, "
             "or give package.module:function"
         )
-    # `python -m` looks in the current folder, but an installed command does not.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        function = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise BadInput(
-            f"cannot import {name} as package.module:function: {describe_error(error)}"
-        ) from error
+    function = imported(name)
     if not callable(function) or isinstance(function, nn.Module):
         raise BadInput(f"{name} must be a function that builds a model")
     return Model(name, functools.partial(_build, name, function, input_shape))

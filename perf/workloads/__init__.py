@@ -34,6 +34,7 @@ def select(names: Sequence[str]) -> list[Workload]:
         if not rows:
             labels = [row.label for row in table if row.name == name.lower().partition(":")[0]]
             known = labels or sorted({row.name for row in table})
-            raise BadInput(f"there is no workload {name!r}; choose from {', '.join(known)}")
+            own = "; a sweep of your own function needs --shapes" * (":" in name and not labels)
+            raise BadInput(f"there is no workload {name!r}; choose from {', '.join(known)}{own}")
         chosen += [row for row in rows if not any(row is other for other in chosen)]
     return chosen or list(table)

@@ -273,3 +273,25 @@ def test_the_whole_gpu_check_is_rehearsed(tmp_path, monkeypatch):
     table = json.loads((tmp_path / f"{report['environment']['architecture']}.json").read_text())
     assert {"multi_tensor.update32", "pointwise.tiled16"} <= table["configs"].keys()
     assert all(each["us"] for row in report["search"] for each in row["tried"])
+
+
+def test_a_users_own_function_and_shapes(tmp_path, monkeypatch, capsys):
+    source = "def masked(x, scale, keep):\n    return (x * scale * keep).sum(1)\n"
+    (tmp_path / "own_formulas.py").write_text(source + "running = lambda x: x.cumsum(0)\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    command = ["sweep", "--quick", "--dtypes", "float32", "--out", "out"]
+    assert main([*command, "own_formulas:masked", "--shapes", "8X16", "scalar", "16:bool"]) == 0
+    rows = json.loads((tmp_path / "out/sweep.json").read_text())["rows"]
+    assert {(row["workload"], row["elements"], row["error"]) for row in rows} == {
+        ("fused:masked", 128, None)
+    }
+    for arguments, message in (
+        (["own_formulas:masked"], "needs --shapes"),
+        (["own_formulas:masked", "--shapes", "8x16"], "cannot run on these shapes"),
+        (["own_formulas:masked", "--shapes", "8by16"], "cannot read the shape"),
+        (["own_formulas:running", "--shapes", "8"], "not elementwise"),
+        (["own_formulas:absent", "--shapes", "8"], "cannot import"),
+    ):
+        assert main([*command, *arguments]) == 2
+        assert message in capsys.readouterr().err

@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import _has_any_global_hook
@@ -45,6 +46,12 @@ def transforming() -> bool:
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def run_backward(result: Tensor, g: Tensor, leaves: Sequence[Tensor]) -> tuple[Any, ...]:
+    """`torch.autograd.grad`, which would turn a `TorchFunctionMode` off for the whole pass."""
+    run = torch.autograd.Variable._execution_engine.run_backward
+    return run((result,), (g,), True, False, tuple(leaves), True, False)
+
+
 def bare_apply(function: Any) -> Callable[..., Any]:
     """`function.apply`, without the Python around its two passes, which serves `torch.func`."""
     function._backward_cls.apply = function.backward
@@ -66,6 +73,7 @@ outside_compiled_graphs = _disable_dynamo
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 pop_mode: Callable[[None], Any] = _C._pop_torch_dispatch_stack
 without_modes = _python_dispatch._disable_current_modes
+without_torch_function = _C.DisableTorchFunction
 
 
 class LightDispatchMode(DispatchMode):
@@ -79,6 +87,16 @@ class LightDispatchMode(DispatchMode):
 def is_fake(tensor: Tensor) -> bool:
     """Whether a tracer wants only this tensor's layout, in which sizes may be symbolic."""
     return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a tensor subclass is a tracer's stand-in for an ordinary tensor."""
+    return isinstance(tensor, (torch._subclasses.FakeTensor, FunctionalTensor))
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any]:
+    """PyTorch's own Python version of an ATen operator, in terms of simpler ones."""
+    return torch._decomp.decomposition_table[operator]
 
 
 def never_traced(function: Function) -> Function:

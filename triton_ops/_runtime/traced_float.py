@@ -56,21 +56,30 @@ def as_float(number: Any) -> float:
     return number if type(number) is TracedFloat else float(number)  # type: ignore[return-value]
 
 
+def applied(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` for a pure function, which a replay repeats on its own floats."""
+    traced = [each for each in args if type(each) is TracedFloat]
+    if not traced:
+        return function(*args)
+    recorder = traced[0]._recorder
+    result = function(*[each.value if type(each) is TracedFloat else each for each in args])
+    source = f"{recorder.constant(function)}({', '.join(map(recorder.source, args))})"
+    if isinstance(result, float):
+        return TracedFloat(result, source, recorder)
+    recorder.require(source, result)
+    return result
+
+
 def _pinned(value: Any) -> Any:
     return value.pinned() if type(value) is TracedFloat else value
 
 
-def _traced(apply: Callable[[Any, Any], Any], symbol: str, *, reflected: bool) -> Any:
+def _traced(apply: Callable[[Any, Any], Any], *, reflected: bool) -> Any:
     def method(self: TracedFloat, other: Any) -> Any:
         operands = (other, self) if reflected else (self, other)
-        if not isinstance(other, (int, float)):
-            return apply(*map(_pinned, operands))
-        result = apply(*[each.value if type(each) is TracedFloat else each for each in operands])
-        source = f"({f' {symbol} '.join(map(self._recorder.source, operands))})"
-        if isinstance(result, float):
-            return TracedFloat(result, source, self._recorder)
-        self._recorder.require(source, result)
-        return result
+        if isinstance(other, (int, float)):
+            return applied(apply, *operands)
+        return apply(*map(_pinned, operands))
 
     return method
 
@@ -79,18 +88,13 @@ def _pinning(name: str) -> Any:
     return lambda self, *args: getattr(self.pinned(), name)(*map(_pinned, args))
 
 
-_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
 _OTHER_USES = "abs floordiv format hash int mod repr rfloordiv rmod round trunc"
 
-for _name, _symbol in (_ARITHMETIC | _COMPARISONS).items():
-    setattr(
-        TracedFloat, f"__{_name}__", _traced(getattr(operator, _name), _symbol, reflected=False)
-    )
-for _name, _symbol in _ARITHMETIC.items():
-    setattr(
-        TracedFloat, f"__r{_name}__", _traced(getattr(operator, _name), _symbol, reflected=True)
-    )
+for _name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(TracedFloat, f"__{_name}__", _traced(getattr(operator, _name), reflected=False))
+for _name in _ARITHMETIC:
+    setattr(TracedFloat, f"__r{_name}__", _traced(getattr(operator, _name), reflected=True))
 for _name in _OTHER_USES.split():
     setattr(TracedFloat, f"__{_name}__", _pinning(f"__{_name}__"))
 # Messages about a bad argument name its type.

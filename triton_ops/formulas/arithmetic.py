@@ -27,14 +27,14 @@ def cos(x: tl.tensor) -> tl.tensor:
 
 @torch_has(torch.sin)
 @jit
-def _sin(x: tl.tensor) -> tl.tensor:
+def sin(x: tl.tensor) -> tl.tensor:
     # Compiled, `tl.sin` flushes subnormals to zero.
     return tl.where(tl.abs(x) < 1e-30, x, tl.sin(x))
 
 
 @jit
 def cos_dx(g: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return -g * _sin(x)
+    return -g * sin(x)
 
 
 @torch_has(torch.reciprocal)

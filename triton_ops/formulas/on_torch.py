@@ -41,10 +41,11 @@ FUNCTIONS: dict[str, TorchFunction] = {
     "static_range": range,
 }
 DTYPES = ("bfloat16", "float16", "float32", "float64", "int32", "int64")
-# The last five are for formulas that allow for the differences themselves.
+# The rest are for formulas that allow for the differences themselves.
 _LANGUAGE = types.SimpleNamespace(
     **FUNCTIONS,
-    **{name: getattr(torch, name) for name in DTYPES},
+    **{name: getattr(torch, name) for name in (*DTYPES, "int16", "int8", "uint8")},
+    full=lambda shape, value, dtype: torch.full(shape, value, dtype=dtype, device="cpu"),
     PropagateNan=types.SimpleNamespace(ALL=None),
     div_rn=torch.div,
     maximum=torch_maximum,

@@ -47,9 +47,11 @@ def _as_float(bits: tl.tensor) -> tl.tensor:
 
 @jit
 def stochastic_bfloat16(x: tl.tensor, bits: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
-    """One of x's two bfloat16 neighbours, x on average, from one of the four draws in `bits`."""
+    """One of x's two bfloat16 neighbours, x on average, from the DRAW-th draw of `bits`."""
     x = x.to(tl.float32)
-    noise = (bits >> (16 * DRAW)).to(tl.int32) & 0xFFFF
+    if DRAW >= 4:  # 64 bits hold four draws.
+        bits = random_bits(bits, bits * 0 + DRAW // 4)
+    noise = (bits >> (16 * (DRAW % 4))).to(tl.int32) & 0xFFFF
     return tl.where(x == x, _as_float((_as_bits(x) + noise) & -0x10000), x)
 
 

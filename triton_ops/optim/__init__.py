@@ -3,6 +3,7 @@
 from triton_ops.optim.adam import Adamax, AdamW
 from triton_ops.optim.in_backward import StepInBackward, step_in_backward
 from triton_ops.optim.penalised import AdagradDA, Ftrl, ProximalAdagrad
+from triton_ops.optim.rule import RuleOptimizer
 
 __all__ = [
     "AdagradDA",
@@ -10,6 +11,7 @@ __all__ = [
     "Adamax",
     "Ftrl",
     "ProximalAdagrad",
+    "RuleOptimizer",
     "StepInBackward",
     "step_in_backward",
 ]

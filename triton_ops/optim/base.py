@@ -252,7 +252,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> Native | None:
         numbers = not any(isinstance(each, Tensor) for each in hyperparameters)
         return (
-            self._native(group) if numbers and group["lr"] and not group["differentiable"] else None
+            self._native(group)
+            if numbers and hyperparameters[0] and not group["differentiable"]
+            else None
         )
 
     def _schema(self, group: Group) -> Schema:

@@ -95,7 +95,7 @@ class Checks:
             raise ValueError(f"Invalid {label}: {value!r}; it must be one of {choices}")
 
     def options(self, group: Group) -> None:
-        self.not_negative("learning rate", group["lr"])
+        self.not_negative("learning rate", group.get("lr", 0.0))
         if group["rounding"] not in ROUNDINGS or group["state_dtype"] not in STATE_DTYPES:
             self._refuse_storage(group)
         seed = group["seed"]

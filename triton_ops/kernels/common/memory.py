@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from triton_ops._runtime.language import jit, tl
+from triton_ops.formulas.on_torch import torch_has
 
 
 @jit
@@ -14,6 +17,7 @@ def widen(value: tl.tensor) -> tl.tensor:
         return value.to(tl.float32)
 
 
+@torch_has(Tensor.to)
 @jit
 def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round to a storage dtype. Not every target converts float64 straight to 16 bits."""

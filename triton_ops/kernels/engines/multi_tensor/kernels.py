@@ -32,9 +32,8 @@ LIVE = tl.constexpr(0)
 MOVING = tl.constexpr(1)
 GRADIENT_FACTOR = tl.constexpr(2)
 COEFFICIENTS = tl.constexpr(3)
-SCALARS = tl.constexpr(12)
 
-MAX_HYPERPARAMETERS = 6
+MAX_HYPERPARAMETERS = 12
 
 
 @jit(do_not_specialize=["count", "seed"])
@@ -51,6 +50,12 @@ def advance_kernel(
     number3: tl.float64,
     number4: tl.float64,
     number5: tl.float64,
+    number6: tl.float64,
+    number7: tl.float64,
+    number8: tl.float64,
+    number9: tl.float64,
+    number10: tl.float64,
+    number11: tl.float64,
     sign: tl.float64,
     loss_scale: tl.tensor,
     found_inf: tl.tensor,
@@ -78,6 +83,7 @@ def advance_kernel(
     store(counters, t, inside & live)
 
     numbers = (number0, number1, number2, number3, number4, number5)
+    numbers = numbers + (number6, number7, number8, number9, number10, number11)
     hyperparameters = ()
     for i in tl.static_range(HYPERPARAMETERS):
         if tensors[i] is None:
@@ -94,9 +100,8 @@ def advance_kernel(
 
     lr = hyperparameters[0]  # type: ignore[misc]
     row = (live, lr != 0, factor) + formula[0](t, *hyperparameters)
-    tl.static_assert(len(row) <= SCALARS)
     for i in tl.static_range(len(row)):
-        store(scalars + lanes * SCALARS + i, row[i], inside)
+        store(scalars + lanes * len(row) + i, row[i], inside)
     if keys is not None:
         tl.store(keys + lanes, stream_key(seed.to(tl.int64), t), inside)
 
@@ -116,7 +121,7 @@ def apply_rule(
 
     `keys` is None unless rounding is stochastic.
     """
-    scalars += owner * SCALARS
+    scalars += owner * (COEFFICIENTS + recipe.coefficients)
     COMPUTE: tl.constexpr = scalars.dtype.element_ty
     STATES: tl.constexpr = len(operands) - 1 - recipe.kahan
     w = None
@@ -207,7 +212,7 @@ def update_kernel(
     """
     owner, row, start, count = _find_block(table, owners, len(DTYPES), RANK, INDEX, BLOCK)
     gradient, first_place = tl.load(gradients + owner), tl.load(row + FIRST_PLACE)
-    live = tl.load(scalars + owner * SCALARS + LIVE) != 0
+    live = tl.load(scalars + owner * (COEFFICIENTS + recipe.coefficients) + LIVE) != 0
     if (tl.load(row + DENSE) != 0) & (gradient % 16 == 0) & (start + BLOCK <= count) & live:
         index = start + tl.arange(0, BLOCK)
         operands = ()

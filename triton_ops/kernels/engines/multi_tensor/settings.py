@@ -18,8 +18,8 @@ from triton_ops._runtime.torch_compat import without_modes
 from triton_ops._runtime.traced_float import as_float
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.engines.multi_tensor.kernels import (
+    COEFFICIENTS,
     MAX_HYPERPARAMETERS,
-    SCALARS,
     advance_kernel,
 )
 
@@ -112,7 +112,8 @@ def advance(
     `steps` is one step count, or the addresses of many.
     """
     count, device = steps.numel(), steps.device
-    scalars = allocate((count, SCALARS.value), compute, device, filled=False)
+    width = COEFFICIENTS.value + recipe(settings.rule, False).coefficients.value
+    scalars = allocate((count, width), compute, device)
     keys = allocate((count,), torch.int64, device) if settings.stochastic else None
     tensors: list[Tensor | None] = []
     numbers = [0.0] * MAX_HYPERPARAMETERS

@@ -5,6 +5,8 @@ Both number their elements with *coordinates*, and find a tensor's element at th
 A tensor has no term for an axis that it is broadcast along, and a dense one has a single term. Its
 terms lie end to end in one tuple, because Triton 3.6 cannot nest constants any deeper.
 
+`COMPUTE` is the dtype of the arithmetic, and whether integer inputs keep their own.
+
 An input that is no pointer stands for a Python number, and its entry in `INPUT_TERMS` says which.
 Numbers come as named arguments because Triton passes the floats of a tuple as float32.
 """
@@ -21,7 +23,7 @@ STORED = tl.constexpr(KEPT)
 SUMMED_ALONG = tl.constexpr(ALONG)
 SUMMED_ACROSS = tl.constexpr(ACROSS)
 
-MAX_NUMBERS = 4
+MAX_NUMBERS = 8
 TAIL = tl.constexpr(16)
 
 
@@ -47,6 +49,14 @@ def _locate(
 
 
 @jit
+def _converted(value: tl.tensor, COMPUTE: tl.constexpr) -> tl.tensor:
+    if COMPUTE[1] and not value.dtype.is_floating():
+        return value
+    else:
+        return value.to(COMPUTE[0])
+
+
+@jit
 def _load(
     inputs: tl.tuple,
     WHICH: tl.constexpr,
@@ -59,16 +69,16 @@ def _load(
 ) -> tl.tensor:
     """An input, in the shape that it varies in. `masks` has one mask per axis."""
     if not inputs[WHICH].dtype.is_ptr():
-        return tl.full((), numbers[TERMS[WHICH]], COMPUTE)
+        return tl.full((), numbers[TERMS[WHICH]], COMPUTE[0])
     elif len(TERMS[WHICH]) == 0:
-        return tl.load(inputs[WHICH]).to(COMPUTE)
+        return _converted(tl.load(inputs[WHICH]), COMPUTE)
     else:
         pointer = _locate(inputs, WHICH, TERMS, coordinates, strides)
         mask = tl.full(pointer.shape, 1, tl.int1)
         for axis in tl.static_range(len(masks)):
             if pointer.shape[axis] == masks[axis].shape[axis]:
                 mask &= masks[axis]
-        return tl.load(pointer, mask).to(COMPUTE)
+        return _converted(tl.load(pointer, mask), COMPUTE)
 
 
 @jit
@@ -99,7 +109,7 @@ def _map_run(
         if FATES[i] == STORED:
             store(_locate(outputs, i, OUTPUT_TERMS, coordinates, strides), result, mask)
         else:
-            total += tl.sum(tl.where(mask, result, 0).to(COMPUTE))
+            total += tl.sum(tl.where(mask, result, 0).to(COMPUTE[0]))
         updated = updated + (total,)
     return updated
 
@@ -117,6 +127,10 @@ def flat_kernel(
     number1: tl.float64,
     number2: tl.float64,
     number3: tl.float64,
+    number4: tl.float64,
+    number5: tl.float64,
+    number6: tl.float64,
+    number7: tl.float64,
     INPUT_TERMS: tl.constexpr,
     OUTPUT_TERMS: tl.constexpr,
     FATES: tl.constexpr,
@@ -130,10 +144,10 @@ def flat_kernel(
     A mask that ends anywhere would make every access scalar. So the blocks stop at a multiple of
     TAIL, and the last program maps the few elements left.
     """
-    numbers = (number0, number1, number2, number3)
+    numbers = (number0, number1, number2, number3, number4, number5, number6, number7)
     program = tl.program_id(0).to(INDEX)
     whole = known_multiple(count, TAIL)
-    totals = (tl.zeros((), COMPUTE),) * len(outputs)
+    totals = (tl.zeros((), COMPUTE[0]),) * len(outputs)
 
     index = program * BLOCK + tl.arange(0, BLOCK)
     totals = _map_run(
@@ -190,6 +204,10 @@ def tiled_kernel(
     number1: tl.float64,
     number2: tl.float64,
     number3: tl.float64,
+    number4: tl.float64,
+    number5: tl.float64,
+    number6: tl.float64,
+    number7: tl.float64,
     INPUT_TERMS: tl.constexpr,
     OUTPUT_TERMS: tl.constexpr,
     FATES: tl.constexpr,
@@ -205,7 +223,7 @@ def tiled_kernel(
     An output summed along the walk is written at its end, one part per
     walk; an output summed across is written at each step, one part per tile across.
     """
-    numbers = (number0, number1, number2, number3)
+    numbers = (number0, number1, number2, number3, number4, number5, number6, number7)
     program = tl.program_id(0).to(INDEX)
     kept_tiles = tl.cdiv(kept_count, TILE[0])
     across_tiles = tl.cdiv(across_count, TILE[2])
@@ -224,7 +242,7 @@ def tiled_kernel(
             edges = (in_kept, tl.full((1, 1, 1), 1, tl.int1), in_across)
             held = held + (_load(inputs, i, INPUT_TERMS, numbers, fixed, strides, edges, COMPUTE),)
 
-    totals = (tl.zeros(TILE, COMPUTE),) * len(outputs)
+    totals = (tl.zeros(TILE, COMPUTE[0]),) * len(outputs)
     for step in range(steps):
         along, in_along = _side(walk * steps + step, along_count, sizes[1], 1, TILE, MULTIPLES)
         coordinates = fixed + along
@@ -243,10 +261,10 @@ def tiled_kernel(
             result = formulas[i](*values, *choices)
             total = totals[i]
             if FATES[i] == SUMMED_ALONG:
-                total += tl.where(mask, result, 0).to(COMPUTE)
+                total += tl.where(mask, result, 0).to(COMPUTE[0])
             else:
                 if FATES[i] == SUMMED_ACROSS:
-                    result = tl.sum(tl.where(mask, result, 0).to(COMPUTE), 2, keep_dims=True)
+                    result = tl.sum(tl.where(mask, result, 0).to(COMPUTE[0]), 2, keep_dims=True)
                     written = in_kept & in_along
                 else:
                     written = mask

@@ -59,6 +59,7 @@ class Map(NamedTuple):
     shape: Ints
     # Whether the one input is a stack of partial sums.
     finishing: bool = False
+    keep_integers: bool = False
 
 
 class _Loop:
@@ -138,7 +139,8 @@ class _Loop:
         launch(
             kernel, (programs,), self.device, job.formulas, options, sizes, self.table.strides,
             *counts, tensors, targets, *numbers,
-            COMPUTE=TRITON_DTYPES[job.compute], INDEX=index_dtype(reach), **meta,
+            COMPUTE=(TRITON_DTYPES[job.compute], job.keep_integers), INDEX=index_dtype(reach),
+            **meta,
         )  # fmt: skip
         for out, stack in zip(job.outputs, targets, strict=True):
             if stack is not out:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.language import JitFunction
+from triton_ops._runtime.launch import allocate
 from triton_ops._runtime.layout import Ints, Layout, broadcast_shape
+from triton_ops.formulas.elementary import identity
 from triton_ops.kernels.engines.pointwise.kernels import MAX_NUMBERS
 from triton_ops.kernels.engines.pointwise.passes import Map, run_pass
 
@@ -22,15 +24,21 @@ def map_into(
     inputs: Sequence[Operand],
     compute: torch.dtype,
     options: tuple[Any, ...] = (),
+    *,
+    shape: Ints = (),
+    keep_integers: bool = False,
 ) -> None:
     """Write `outputs[i] = formulas[i](*inputs, *options)`, with the inputs cast to `compute`.
 
-    Everything broadcasts together. An output of a smaller shape receives the sum, and must have
-    no gaps.
+    Everything broadcasts together, and with `shape`. An output of a smaller shape receives the sum,
+    and must have no gaps. With `keep_integers`, integer and bool inputs are not cast.
     """
-    shapes = [t.shape for t in (*inputs, *outputs) if isinstance(t, Tensor)]
-    if (numbers := len(inputs) + len(outputs) - len(shapes)) > MAX_NUMBERS:
-        raise ValueError(f"a map takes {MAX_NUMBERS} numbers, but got {numbers}")
+    numbers, inputs = inputs, list[Any](inputs)
+    # A kernel has only so many arguments for numbers. The rest go through memory.
+    for i in [i for i, each in enumerate(inputs) if not isinstance(each, Tensor)][MAX_NUMBERS:]:
+        inputs[i] = allocate((), compute, outputs[0].device)
+        map_into([inputs[i]], (identity,), [numbers[i]], compute)
+    shapes = [shape, *(t.shape for t in (*inputs, *outputs) if isinstance(t, Tensor))]
     shape = broadcast_shape("map", {str(i): each for i, each in enumerate(shapes)})
     if 0 in shape:
         for sum_of_nothing in outputs:
@@ -38,7 +46,8 @@ def map_into(
         return
     for chosen in _outputs_by_pass(outputs, shape):
         own = tuple([formulas[i] for i in chosen])
-        run_pass(Map(own, inputs, [outputs[i] for i in chosen], options, compute, shape))
+        targets = [outputs[i] for i in chosen]
+        run_pass(Map(own, inputs, targets, options, compute, shape, False, keep_integers))
 
 
 def _outputs_by_pass(outputs: Sequence[Tensor], shape: Ints) -> list[list[int]]:
