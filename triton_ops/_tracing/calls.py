@@ -181,7 +181,7 @@ def _prelu(tracer: Tracer, input: Tensor, weight: Tensor) -> Tensor:
     if _shape(tracer, weight).numel() != 1:
         tracer.refuse(
             "uses `prelu` with a weight for each channel",
-            "Give the weight a shape that broadcasts, and write `torch.where(x > 0, x, weight * x)`",
+            "Make the weight's shape broadcast, and write `torch.where(x > 0, x, weight * x)`",
         )
     return torch.where(input > 0, input, weight * input)
 
