@@ -116,13 +116,19 @@ _GELUS = {
 }
 
 
-def _gelu_operator(input: Tensor, approximate: str) -> Elementwise:
-    is_16_bit = check_tensor("gelu", "input", input).dtype in (torch.float16, torch.bfloat16)
+def gelu_form(operator: str, approximate: str, *operands: Tensor) -> str:
+    """`approximate`, or `"16-bit"` where a coarser formula rounds to the same results."""
     if approximate not in ("none", "tanh"):
         raise RuntimeError(
-            f"gelu: approximate argument must be either 'none' or 'tanh', but got {approximate!r}"
+            f"{operator}: approximate argument must be either 'none' or 'tanh', "
+            f"but got {approximate!r}"
         )
-    return _GELUS["16-bit" if is_16_bit and approximate == "none" else approximate]
+    coarse = operands[0].dtype in (torch.float16, torch.bfloat16) and approximate == "none"
+    return "16-bit" if coarse and operands[-1].dtype == operands[0].dtype else approximate
+
+
+def _gelu_operator(input: Tensor, approximate: str) -> Elementwise:
+    return _GELUS[gelu_form("gelu", approximate, check_tensor("gelu", "input", input))]
 
 
 class Gelu(ElementwiseFunction):

@@ -130,7 +130,7 @@ def test_a_result_can_be_modified_in_place(row, path):
         out = function(*leaves)[0]
         out *= 3
         try:
-            return torch.autograd.grad(out.square().sum(), leaves, allow_unused=True)
+            return torch.autograd.grad(out.square().sum(), leaves, materialize_grads=True)
         except RuntimeError as error:
             # The backward pass reads the result, as softmax's does.
             assert "modified by an inplace operation" in str(error)  # noqa: PT017

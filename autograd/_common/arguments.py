@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_ops._runtime.backend import uses_kernels
 from triton_ops._runtime.checks import check_dtype, check_floats
-from triton_ops._runtime.dtypes import FLOATS, INTEGERS, autocast_dtype
+from triton_ops._runtime.dtypes import FLOATS, INTEGERS, autocast_dtype, compute_dtype
 from triton_ops._runtime.torch_compat import base_of
 
 NUMBER = (int, float, torch.SymInt, torch.SymFloat)
@@ -73,12 +73,15 @@ def checked_axes(name: str, dim: Any, rank: int) -> list[int]:
 def chosen_dtype(name: str, x: Tensor, dtype: Any, *, autocasts: bool = False) -> torch.dtype:
     """The result's dtype. With `autocasts`, a GPU's autocast region makes it float32."""
     if dtype is None:
-        is_16_bit = x.dtype in (torch.float16, torch.bfloat16)
-        widened = autocasts and is_16_bit and not x.is_cpu and autocast_dtype(x.device) is not None
-        return torch.float32 if widened else x.dtype
+        return widened_by_autocast(x.dtype, x) if autocasts else x.dtype
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name}: dtype must be a torch.dtype, but got {type(dtype).__name__}")
     return dtype
+
+
+def widened_by_autocast(dtype: torch.dtype, x: Tensor) -> torch.dtype:
+    """For the operators that autocast runs in float32 everywhere but on the CPU."""
+    return dtype if x.is_cpu or autocast_dtype(x.device) is None else compute_dtype(dtype)
 
 
 def distinct(*inputs: Any) -> Sequence[Any]:

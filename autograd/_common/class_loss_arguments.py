@@ -37,26 +37,14 @@ def checked_options(
 ) -> Options:
     """`name` is the operator's, and the rest are its arguments in order."""
     reduction = chosen_reduction(size_average, reduce, reduction)
-    check_reduction(name, reduction)
-    if not 0 <= smoothing <= 1:
-        raise RuntimeError(
-            f"{name}: label_smoothing must be between 0.0 and 1.0, but got {smoothing}"
-        )
-    if isinstance(ignored, bool) or not hasattr(ignored, "__index__"):
-        raise TypeError(f"{name}: ignore_index must be an int, but got {type(ignored).__name__}")
+    ignored = checked_settings(name, reduction, ignored, smoothing)
     check_floats(name, "input", x)
     devices = {"input": x.device, "target": check_tensor(name, "target", target).device}
     if x.dim() == 0:
         error = ValueError if name == "nll_loss" else IndexError
         raise error(f"{name}: input must have 1 or more dimensions, but is 0-d")
     if weight is not None:
-        devices["weight"] = check_floats(name, "weight", weight).device
-        classes = x.shape[class_axis(x.dim())]
-        if weight.shape != (classes,):
-            raise RuntimeError(
-                f"{name}: weight tensor should be defined either for all {classes} classes or no "
-                f"classes, but got weight tensor of shape {list(weight.shape)}"
-            )
+        devices["weight"] = check_class_weight(name, weight, x.shape[class_axis(x.dim())]).device
     common_device(name, devices)
 
     # Autocast gives a float32 loss. The kernels reach it with no copy of the input.
@@ -74,7 +62,28 @@ def checked_options(
         _check_class_indices(name, x, target)
         if weight is not None:
             _check_constant_weight(name, x, weight)
-    return Options(kind, int(ignored), reduction, as_float(smoothing), dtype)
+    return Options(kind, ignored, reduction, as_float(smoothing), dtype)
+
+
+def checked_settings(name: str, reduction: str, ignored: Any, smoothing: float) -> int:
+    """Returns `ignored` as an int."""
+    check_reduction(name, reduction)
+    if not 0 <= smoothing <= 1:
+        raise RuntimeError(
+            f"{name}: label_smoothing must be between 0.0 and 1.0, but got {smoothing}"
+        )
+    if isinstance(ignored, bool) or not hasattr(ignored, "__index__"):
+        raise TypeError(f"{name}: ignore_index must be an int, but got {type(ignored).__name__}")
+    return int(ignored)
+
+
+def check_class_weight(name: str, weight: Any, classes: int) -> Tensor:
+    if check_floats(name, "weight", weight).shape != (classes,):
+        raise RuntimeError(
+            f"{name}: weight tensor should be defined either for all {classes} classes or no "
+            f"classes, but got weight tensor of shape {list(weight.shape)}"
+        )
+    return weight
 
 
 def _check_probabilities(target: Tensor, ignored: int) -> None:
@@ -98,6 +107,10 @@ def _check_class_indices(name: str, x: Tensor, target: Tensor) -> None:
             f"{name}: expected target of shape {list(shape)} for input of shape {list(x.shape)}, "
             f"but got {list(target.shape)}"
         )
+    check_index_dtype(name, target)
+
+
+def check_index_dtype(name: str, target: Tensor) -> None:
     if target.dtype not in (torch.int64, torch.uint8):
         raise RuntimeError(
             f"{name}: target holds class indices and must be int64 or uint8, "

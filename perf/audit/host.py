@@ -44,6 +44,16 @@ _BUDGETS = {
     "batch_norm_act:relu_nchw": 3.0,
     "batch_norm_act:relu_channels_last": 3.0,
     "linear": 2.4,
+    # For their three launches, of which tiny inputs need two.
+    "rms_norm": 2.2,
+    "layer_norm": 2.2,
+    # Autograd spends about 0.3 on each further result and leaf.
+    "rotary": 2.2,
+    "rms_norm:residual": 2.6,
+    "layer_norm:residual": 2.9,
+    # These include the products themselves, which the stub does not leave out.
+    "linear_cross_entropy": 7.5,
+    "linear_log_probs": 7.5,
 }
 # An optimizer's step as a share of fused AdamW's, by the number of tensors. ResNet-50 has 161.
 STEP_BUDGETS = {161: 0.45, 6: 1.0}

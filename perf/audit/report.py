@@ -13,6 +13,7 @@ import torch
 
 import triton_ops
 from triton_ops._runtime.language import JitFunction, is_jit
+from triton_ops.formulas.on_torch import globals_read_by
 from triton_ops.perf.audit.budgets import audit, kernels_of, qualified_name
 from triton_ops.perf.audit.host import QUICK_ALLOWANCE, operator_misses, optimizer_report
 from triton_ops.perf.common import plots
@@ -104,7 +105,7 @@ def all_kernels() -> set[str]:
     uses = {
         name: {
             qualified_name(used)
-            for word in each.fn.__code__.co_names
+            for word in globals_read_by(each.fn)
             if is_jit(used := each.fn.__globals__.get(word))
         }
         for name, each in functions.items()
@@ -112,7 +113,7 @@ def all_kernels() -> set[str]:
 
     def is_program(name: str) -> bool:
         asks = name in functions and "program_id" in functions[name].fn.__code__.co_names
-        return asks or any(map(is_program, uses.get(name, set()) - {name}))
+        return asks or any(map(is_program, uses.get(name, ())))
 
     helpers = set().union(*uses.values())
     return {name for name in functions if name not in helpers and is_program(name)}

@@ -120,6 +120,10 @@ def constant_when_compiled(function: Function) -> Function:
 # Autocast.
 
 without_autocast = _C._DisableAutocast
+# Not in the oldest supported releases.
+AUTOCAST_WIDENS_RMS_NORM: bool = _C._dispatch_has_kernel_for_dispatch_key(
+    "aten::rms_norm", "AutocastCUDA"
+)
 
 # Memory and devices. An index of −1 leaves the current device as it is.
 

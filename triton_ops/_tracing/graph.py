@@ -14,8 +14,7 @@ import torch
 
 from triton_ops._runtime.dtypes import short_name
 from triton_ops._runtime.language import JitFunction, jit, tl
-from triton_ops.formulas.elementary import divide
-from triton_ops.kernels.common.memory import narrow
+from triton_ops.formulas.elementary import divide, narrow
 
 QUOTIENT = "{} / {}"
 _INPUT, _CONSTANT, _CAST = "input", "constant", "cast"

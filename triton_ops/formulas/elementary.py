@@ -33,6 +33,15 @@ def identity(x: tl.tensor) -> tl.tensor:
     return x
 
 
+@torch_has(torch.Tensor.to)
+@jit
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to a storage dtype. Not every target converts float64 straight to 16 bits."""
+    if value.dtype == tl.float64 and DTYPE.primitive_bitwidth < 32:
+        value = value.to(tl.float32)
+    return value.to(DTYPE)
+
+
 @torch_has(torch.log1p)
 @jit
 def log1p(x: tl.tensor) -> tl.tensor:

@@ -69,15 +69,16 @@ def torch_has(native: TorchFunction) -> Callable[[JitFunction], JitFunction]:
     return mark
 
 
+def globals_read_by(function: Any) -> list[str]:
+    """Not `co_names`, which lists attributes too: a formula named `cos` may call `tl.cos`."""
+    return [each.argval for each in dis.get_instructions(function) if each.opname == "LOAD_GLOBAL"]
+
+
 def on_torch(formula: JitFunction) -> TorchFunction:
     """The formula as a differentiable function of PyTorch tensors."""
     source = formula.fn
     if source not in _twins:
-        # Not `co_names`, which lists attributes too: a formula named `cos` may call `tl.cos`.
-        loaded = (
-            each.argval for each in dis.get_instructions(source) if each.opname == "LOAD_GLOBAL"
-        )
-        names = (name for name in loaded if name in source.__globals__)
+        names = (name for name in globals_read_by(source) if name in source.__globals__)
         scope = {name: _translated(source.__globals__[name]) for name in names}
         # No `__name__`: with one, `torch.compile` guards on that module's untranslated globals.
         scope["__builtins__"] = source.__globals__["__builtins__"]

@@ -182,7 +182,7 @@ def _merge_exponentials(
 
 
 @jit
-def _gap(x: tl.tensor, q: tl.tensor, top: tl.tensor) -> tl.tensor:
+def gap(x: tl.tensor, q: tl.tensor, top: tl.tensor) -> tl.tensor:
     # A NaN that this hides is still in the sum of the exponentials.
     return q * tl.where(q == 0, 0, shift_of(top) - x)
 
@@ -191,7 +191,7 @@ def _gap(x: tl.tensor, q: tl.tensor, top: tl.tensor) -> tl.tensor:
 def _gaps_below(
     top: tl.tensor, state: tl.tuple, x: tl.tensor, q: tl.tensor, AXIS: tl.constexpr
 ) -> tl.tensor:
-    return state[3] + _gap(state[0], state[2], top) + total(_gap(x, q, top), AXIS)
+    return state[3] + gap(state[0], state[2], top) + total(gap(x, q, top), AXIS)
 
 
 @jit
@@ -215,6 +215,35 @@ def _merge_gaps(state: tl.tuple, parts: tl.tuple, lanes: tl.tuple, AXIS: tl.cons
     return (top, exponentials) + rest
 
 
+# Expected gaps: the exponentials, then Σ exp(x − m)·(m − x), from which the entropy follows.
+
+
+@jit
+def _moved_gaps(state: tl.tuple, top: tl.tensor) -> tl.tensor:
+    """The last sum, about a higher maximum."""
+    share = share_of(state[0], shift_of(top))
+    return share * state[2] + gap(state[0], share * state[1], top)
+
+
+@jit
+def _fold_expected_gaps(
+    state: tl.tuple, values: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
+) -> tl.tuple:
+    top, exponentials = _fold_exponentials(state, values, lanes, AXIS)
+    x = _candidates(values[0], lanes)
+    gaps = total(gap(x, share_of(x, shift_of(top)), top), AXIS)
+    return top, exponentials, _moved_gaps(state, top) + gaps
+
+
+@jit
+def _merge_expected_gaps(
+    state: tl.tuple, parts: tl.tuple, lanes: tl.tuple, AXIS: tl.constexpr
+) -> tl.tuple:
+    top, exponentials = _merge_exponentials(state, parts, lanes, AXIS)
+    gaps = total(inside(_moved_gaps(parts, top), lanes), AXIS)
+    return top, exponentials, _moved_gaps(state, top) + gaps
+
+
 def sums(count: int) -> Statistic:
     """The sums of the first `count` values."""
     return Statistic(_merge_sums, _merge_sums, (0.0,) * count)
@@ -222,8 +251,7 @@ def sums(count: int) -> Statistic:
 
 SUM = sums(1)
 GAPS = Statistic(_fold_gaps, _merge_gaps, (-math.inf, 0.0, 0.0, 0.0))
-
-
+EXPECTED_GAPS = Statistic(_fold_expected_gaps, _merge_expected_gaps, (-math.inf, 0.0, 0.0))
 MOMENTS = Statistic(_fold_moments, _merge_moments, (0.0, 0.0, 0.0, 0.0))
 EXTREME = Statistic(_fold_extreme, _merge_extreme, (-math.inf, 0.0))
 EXPONENTIALS = Statistic(_fold_exponentials, _merge_exponentials, (-math.inf, 0.0))

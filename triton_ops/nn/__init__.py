@@ -11,6 +11,7 @@ from triton_ops.nn.fake_quant import *
 from triton_ops.nn.fusion import FuseReport as FuseReport
 from triton_ops.nn.fusion import fuse as fuse
 from triton_ops.nn.fusion import unfuse as unfuse
+from triton_ops.nn.norms import *
 from triton_ops.nn.pooling import *
 from triton_ops.nn.products import *
 from triton_ops.nn.roi_align import *

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 from torch import Tensor, nn
 
+from triton_ops.autograd._common.class_loss_arguments import check_class_weight, checked_settings
 from triton_ops.autograd.classification import cross_entropy, nll_loss
+from triton_ops.autograd.output_head import linear_cross_entropy
 from triton_ops.autograd.softmax import log_softmax, softmax
 
-__all__ = ["CrossEntropyLoss", "LogSoftmax", "NLLLoss", "Softmax"]
+__all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "LogSoftmax", "NLLLoss", "Softmax"]
 
 
 class Softmax(nn.Softmax):
@@ -45,3 +50,64 @@ class NLLLoss(nn.NLLLoss):
         return nll_loss(
             input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
         )
+
+
+class LinearCrossEntropyLoss(nn.Module):
+    """`torch.nn.LinearCrossEntropyLoss` of torch 2.13, on `triton_ops.linear_cross_entropy`.
+
+    It holds the linear layer, as `linear`. The last four arguments are extras of that function.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: object = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        scratch_bytes: int | None = None,
+    ) -> None:
+        super().__init__()
+        name = type(self).__name__
+        checked_settings(name, reduction, ignore_index or 0, label_smoothing)
+        if weight is not None:
+            check_class_weight(name, weight, num_classes)
+        self.register_buffer("weight", weight)
+        outputs = num_classes * math.prod(out_features)
+        self.linear = nn.Linear(in_features, outputs, bias, device, dtype)
+        self.num_classes, self.out_features, self.options = num_classes, out_features, options
+        self.reduction, self.ignore_index = reduction, ignore_index
+        self.label_smoothing, self.z_loss = label_smoothing, z_loss
+        self.logit_scale, self.softcap, self.scratch_bytes = logit_scale, softcap, scratch_bytes
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        matrix, bias = self.linear.weight, self.linear.bias
+        return linear_cross_entropy(
+            input,
+            matrix.unflatten(0, (-1, *self.out_features)) if self.out_features else matrix,
+            target,
+            linear_bias=bias,
+            weight=self.weight,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+            z_loss=self.z_loss,
+            scratch_bytes=self.scratch_bytes,
+        )
+
+    def extra_repr(self) -> str:
+        return f"num_classes={self.num_classes}, reduction={self.reduction}"

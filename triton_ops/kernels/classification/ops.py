@@ -40,7 +40,7 @@ _SOFT_BACKWARD = {
     (False, True): RowReduction(_SOFT, formulas.soft_slopes, (formulas.soft_dt,)),
     (True, True): RowReduction(_SOFT, formulas.soft_slopes, (formulas.soft_dx, formulas.soft_dt)),
 }
-_TOTAL = {"sum": RowReduction(SUM), "mean": RowReduction(sums(2), formulas.mean_loss)}
+TOTAL = {"sum": RowReduction(SUM), "mean": RowReduction(sums(2), formulas.mean_loss)}
 
 
 def class_axis(rank: int) -> int:
@@ -96,7 +96,7 @@ def class_loss(
         reduce_rows(stages, dims, tensors._replace(row_outputs=results), numbers)
     else:
         parts = reduce_rows(stages, dims, tensors, numbers, totals=len(results))
-        reduce_rows(_TOTAL[reduction], (0,), RowTensors(parts, row_outputs=results))
+        reduce_rows(TOTAL[reduction], (0,), RowTensors(parts, row_outputs=results))
     return [*results, *state]
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from torch import Tensor
-
 from triton_ops._runtime.language import jit, tl
-from triton_ops.formulas.on_torch import torch_has
+from triton_ops.formulas.elementary import narrow
 
 
 @jit
@@ -15,15 +13,6 @@ def widen(value: tl.tensor) -> tl.tensor:
         return value
     else:
         return value.to(tl.float32)
-
-
-@torch_has(Tensor.to)
-@jit
-def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Round to a storage dtype. Not every target converts float64 straight to 16 bits."""
-    if value.dtype == tl.float64 and DTYPE.primitive_bitwidth < 32:
-        value = value.to(tl.float32)
-    return value.to(DTYPE)
 
 
 @jit

@@ -7,8 +7,9 @@ the last entry if there is none. Without `offsets`, every bag has `length` entri
 from __future__ import annotations
 
 from triton_ops._runtime.language import jit, tl
+from triton_ops.formulas.elementary import narrow
 from triton_ops.kernels.common.addressing import known_multiple, locate
-from triton_ops.kernels.common.memory import narrow, store, widen
+from triton_ops.kernels.common.memory import store, widen
 from triton_ops.kernels.engines.segments.kernels import NONE
 
 

@@ -5,6 +5,7 @@ A *row* is the set of elements that reduce together, however they lie in memory.
 """
 
 from triton_ops.kernels.engines.rows.plan import (
+    Preparation,
     RowReduction,
     RowTensors,
     allocate_state,
@@ -14,6 +15,7 @@ from triton_ops.kernels.engines.rows.plan import (
 )
 
 __all__ = [
+    "Preparation",
     "RowReduction",
     "RowTensors",
     "allocate_state",

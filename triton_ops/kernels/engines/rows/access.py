@@ -30,6 +30,8 @@ class Form(NamedTuple):
 
     rows: int
     columns: int
+    # How many of the launch's first tensors are loaded by tiles.
+    inputs: int
     # The axis of the tile that a row lies along. Triton spreads a warp over the last one.
     axis: int
     # Whether a program takes several tiles of a row, and for how many it keeps column sums.

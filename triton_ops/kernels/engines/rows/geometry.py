@@ -31,11 +31,12 @@ def address(
     shape: Ints,
     dims: Ints,
     tiled: Sequence[Layout],
+    inputs: int,
     per_row: Sequence[Layout],
     tiling: Tiling,
     compute: torch.dtype,
 ) -> Addressing:
-    """`tiled` are the tensors that vary along a row, and `per_row` the others."""
+    """`tiled` are the tensors that vary along a row, the `inputs` first; `per_row` the others."""
     layouts = [*tiled, *per_row]
     still = [Axis(1, (0,) * len(layouts))]
     row_axes, column_axes = (merged_axes(side, layouts) or still for side in sides(shape, dims))
@@ -72,6 +73,7 @@ def address(
     form = Form(
         rows=tiling.rows,
         columns=tiling.columns,
+        inputs=inputs,
         axis=tiling.axis,
         looped=tiling.steps > 1,
         held=tiling.steps if tiling.column_sums else 0,

@@ -23,24 +23,48 @@ from triton_ops.kernels.engines.rows.access import (
 )
 
 _SIZES = ["row_count", "length", "steps", "splits"]
-MAX_NUMBERS = 4
+MAX_NUMBERS = 5
+
+
+@jit
+def _prepared(
+    loaded: tl.tuple, context: tl.tuple, PREPARE: tl.constexpr, OPTIONS: tl.constexpr
+) -> tl.tuple:
+    """`context` is the row inputs and the numbers."""
+    if PREPARE is None:
+        return loaded
+    else:
+        return PREPARE(loaded, context[0], context[1], OPTIONS)
+
+
+@jit
+def _read(
+    source: tl.tuple,
+    window: tl.tuple,
+    EVICTION: tl.constexpr,
+    PREPARE: tl.constexpr,
+    OPTIONS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """A window's elements, as the formulas take them."""
+    starts, column_side, context = source
+    loaded = load_tiles(starts, window, column_side, FORM.inputs, EVICTION, FORM)
+    return _prepared(loaded, context, PREPARE, OPTIONS)
 
 
 @jit
 def _pick(
     elements: tl.tuple,
-    targets: tl.tensor,
+    target: tl.tensor,
     rows: tl.tensor,
     in_rows: tl.tensor,
     length: tl.tensor,
     ignore_index: tl.tensor,
     row_side: tl.tuple,
     column_side: tl.tuple,
-    WHICH: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
     """Each row's target column or −1; then whether it has one, and each input's value there."""
-    target = tl.load(targets + offset_in(rows, row_side, WHICH, True, FORM), in_rows).to(tl.int64)
     wanted = in_rows & (target != ignore_index)
     live = wanted & (target >= 0) & (target < length)
     tl.device_assert(live | ~wanted, "a target is out of range")
@@ -98,7 +122,7 @@ def _write(
             value = formulas[i](values, row, window[0] == target[0])
         else:
             value = formulas[i](values, row)
-        store_tile(starts, window, column_side, value, len(values) + i, FORM)
+        store_tile(starts, window, column_side, value, FORM.inputs + i, FORM)
 
 
 @jit
@@ -114,7 +138,7 @@ def _add_terms(
     return turned
 
 
-@jit(do_not_specialize=[*_SIZES, "ignore_index"])
+@jit(do_not_specialize=[*_SIZES, "ignore_index", "first_column"])
 def rows_kernel(
     row_side: tl.tuple,
     column_side: tl.tuple,
@@ -134,16 +158,21 @@ def rows_kernel(
     row_outputs: tl.tuple,
     column_parts: tl.tuple,
     ignore_index: tl.tensor,
+    first_column: tl.tensor,
     number0: tl.float64,
     number1: tl.float64,
     number2: tl.float64,
     number3: tl.float64,
+    number4: tl.float64,
     NUMBERS: tl.constexpr,
+    PREPARE: tl.constexpr,
+    OPTIONS: tl.constexpr,
     TERMS: tl.constexpr,
     FOLD: tl.constexpr,
     EMPTY: tl.constexpr,
     FINISH: tl.constexpr,
     TOTALS: tl.constexpr,
+    SLICED: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     """Each program takes `steps` tiles of some rows through the stages of a `RowReduction`.
@@ -153,8 +182,7 @@ def rows_kernel(
     Rows of one tile stay in registers between the stages; longer ones are read again. With column
     sums it goes on to further rows, and writes its partial sums at the end.
     """
-    INPUTS: tl.constexpr = len(elements)
-    TARGETS: tl.constexpr = INPUTS + len(outputs)
+    TARGETS: tl.constexpr = len(elements) + len(outputs)
     PICKS: tl.constexpr = TARGETS + len(targets)
     ROW_INPUTS: tl.constexpr = PICKS + len(picks)
     STATE_IN: tl.constexpr = ROW_INPUTS + len(row_inputs)
@@ -163,7 +191,7 @@ def rows_kernel(
     MAPS: tl.constexpr = len(outputs) + len(column_formulas) > 0
     FIRST_READ: tl.constexpr = "evict_last" if FOLD is not None and MAPS else ""
 
-    given, numbers = (number0, number1, number2, number3), ()
+    given, numbers = (number0, number1, number2, number3, number4), ()
     for i in tl.static_range(NUMBERS):
         numbers = numbers + (tl.full((), given[i], FORM.compute),)
     split, group, groups = place(splits, FORM)
@@ -175,28 +203,35 @@ def rows_kernel(
 
     for turn in range(turns):
         first, rows, in_rows = rows_of(group + turn * groups, row_count, FORM)
+        # All that a row needs is loaded before the fold, so that its latency passes under it.
+        inputs = load_per_row(row_inputs, rows, in_rows, row_side, ROW_INPUTS, FORM)
         if FOLD is not None or MAPS:
             starts, bounds = open_rows(
                 elements + outputs, first, rows, in_rows, row_count, length, row_side, column_side,
                 FORM,
             )  # fmt: skip
+            source = (starts, column_side, (inputs, numbers))
             if FORM.looped:
                 first_tile, tiles = tiles_of(split, steps, length, FORM)
             else:
                 window = body_window(split, bounds, FORM)
-                values = load_tiles(starts, window, column_side, INPUTS, "", FORM)
+                values = _read(source, window, "", PREPARE, OPTIONS, FORM)
             if FORM.peel > 1 and FOLD is not None:
                 edges = edge_window(split == 0, split == splits - 1, bounds, FORM)
-                edge_values = load_tiles(starts, edges, column_side, INPUTS, "", FORM)
+                edge_values = _read(source, edges, "", PREPARE, OPTIONS, FORM)
 
-        # These loads come before the fold, so that their latency passes under it.
-        inputs = load_per_row(row_inputs, rows, in_rows, row_side, ROW_INPUTS, FORM)
         once = in_rows & (split == 0)
         if len(targets) > 0:
+            address = targets[0] + offset_in(rows, row_side, TARGETS, True, FORM)
+            given_column = tl.load(address, in_rows).to(tl.int64)
+        if SLICED:
+            column, picked = (given_column - first_column).to(FORM.index), ()
+        elif len(targets) > 0:
             column, picked = _pick(
-                elements, targets[0], rows, in_rows, length, ignore_index, row_side, column_side,
-                TARGETS, FORM,
+                elements, given_column, rows, in_rows, length, ignore_index, row_side, column_side,
+                FORM,
             )  # fmt: skip
+            picked = (picked[0], _prepared(picked[1], (inputs, numbers), PREPARE, OPTIONS))
             passed_on = (picked[0].to(FORM.compute),) + picked[1]
             store_per_row(picks, passed_on, rows, once, row_side, 0, PICKS, FORM)
         else:
@@ -209,7 +244,7 @@ def rows_kernel(
             if FORM.looped:
                 for step in range(tiles):
                     ahead = body_window(first_tile + step, bounds, FORM)
-                    read = load_tiles(starts, ahead, column_side, INPUTS, FIRST_READ, FORM)
+                    read = _read(source, ahead, FIRST_READ, PREPARE, OPTIONS, FORM)
                     state = _fold(state, read, numbers, ahead, TERMS, FOLD, FORM)
             else:
                 state = _fold(state, values, numbers, window, TERMS, FOLD, FORM)
@@ -242,14 +277,14 @@ def rows_kernel(
                 # Unrolled, this would spill, so the tiles' sums rotate through one place.
                 for step in range(steps):
                     own = body_window(step, bounds, FORM)
-                    again = load_tiles(starts, own, column_side, INPUTS, "evict_first", FORM)
+                    again = _read(source, own, "evict_first", PREPARE, OPTIONS, FORM)
                     _write(output_formulas, again, row, target, starts, own, column_side, FORM)
                     sums = _add_terms(sums, column_formulas, again, row, own)
             else:
                 # Backwards, since the tiles read last are the likeliest to be in the cache.
                 for step in range(tiles):
                     behind = body_window(first_tile + tiles - 1 - step, bounds, FORM)
-                    reread = load_tiles(starts, behind, column_side, INPUTS, "evict_first", FORM)
+                    reread = _read(source, behind, "evict_first", PREPARE, OPTIONS, FORM)
                     _write(output_formulas, reread, row, target, starts, behind, column_side, FORM)
             if FORM.peel > 1 and FOLD is not None:
                 _write(output_formulas, edge_values, row, target, starts, edges, column_side, FORM)
@@ -258,7 +293,7 @@ def rows_kernel(
                 opens, closes = split == 0, split == splits - 1
                 if opens | closes:
                     ends = edge_window(opens, closes, bounds, FORM)
-                    fringe = load_tiles(starts, ends, column_side, INPUTS, "", FORM)
+                    fringe = _read(source, ends, "", PREPARE, OPTIONS, FORM)
                     _write(output_formulas, fringe, row, target, starts, ends, column_side, FORM)
 
     PARTS: tl.constexpr = ROW_OUTPUTS + len(row_outputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,17 @@ from triton_ops.kernels.engines.rows.tiling import (
 )
 
 
+class Preparation(NamedTuple):
+    """`formula(loaded, row_inputs, numbers, options)` gives the `count` elements of other formulas.
+
+    `options` is a named tuple of constants, which may say which optional tensors were loaded.
+    """
+
+    formula: JitFunction
+    options: tuple[Any, ...]
+    count: int
+
+
 class RowReduction(NamedTuple):
     """What happens to each row, in up to three stages. Formulas are jit functions over tuples.
 
@@ -45,6 +56,7 @@ class RowReduction(NamedTuple):
     finish: JitFunction | None = None
     outputs: tuple[JitFunction, ...] = ()
     column_sums: tuple[JitFunction, ...] = ()
+    preparation: Preparation | None = None
 
 
 class RowTensors(NamedTuple):
@@ -64,6 +76,9 @@ class RowTensors(NamedTuple):
     # Each row's target column, and the value there that stands for none.
     target: Tensor | None = None
     ignore_index: int = -100
+    # Where these columns start in the rows that `target` indexes, if they are a slice of those.
+    # The target is then not read or checked, and `finish` does not take it.
+    first_column: int | None = None
 
 
 def reduce_rows(
@@ -87,20 +102,19 @@ def reduce_rows(
     if statistic is None or tensors.state_in or not too_long:
         return rows.launch(reduction, tensors, tiling, totals)
 
-    leader = tensors.elements[0]
+    leader, fold = tensors.elements[0], RowReduction(statistic, preparation=reduction.preparation)
     if reduction.outputs or reduction.column_sums:
         # No program sees a whole row, so the state needs a pass of its own.
         state = tensors.state_out or [rows.new_state(leader) for _ in statistic.empty]
-        folding = RowTensors(tensors.elements, state_out=state)
-        reduce_rows(RowReduction(statistic), dims, folding, numbers)
+        folding = RowTensors(tensors.elements, row_inputs=tensors.row_inputs, state_out=state)
+        reduce_rows(fold, dims, folding, numbers)
         return reduce_rows(reduction, dims, tensors._replace(state_in=state, state_out=()), numbers)
 
     # Fold each split, and then merge their states, as the elements of shorter rows.
     parts = [rows.new_state(leader, tiling.splits) for _ in statistic.empty]
-    count = 0 if tensors.target is None else 1 + len(tensors.elements)
-    picks = [rows.new_state(leader) for _ in range(count)]
-    folding = tensors._replace(row_inputs=(), row_outputs=(), state_out=parts)
-    rows.launch(RowReduction(statistic), folding, tiling, picks=picks)
+    count = fold.preparation.count if fold.preparation else len(tensors.elements)
+    picks = [rows.new_state(leader) for _ in range(0 if tensors.target is None else 1 + count)]
+    rows.launch(fold, tensors._replace(row_outputs=(), state_out=parts), tiling, picks=picks)
     merging = RowReduction(statistic.of_states(), reduction.finish)
     merged, stack = (
         tensors._replace(elements=parts, target=None),
@@ -128,7 +142,7 @@ def scan_into(out: Tensor, x: Tensor, dim: int, *, reverse: bool, may_split: boo
         rows.launch(RowReduction(SUM), RowTensors((x,), state_out=(sums,)), tiling)
         scan_into(totals[0], sums, dim, reverse=reverse, may_split=False)
     per_row = [rows.per_row(each) for each in totals]
-    grid, geometry, meta = address(x.shape, rows.dims, layouts, per_row, tiling, compute)
+    grid, geometry, meta = address(x.shape, rows.dims, layouts, 1, per_row, tiling, compute)
     launch(scan_kernel, grid, x.device, *geometry, x, out, totals, REVERSE=reverse, **meta)
 
 
@@ -204,6 +218,7 @@ class _Rows(NamedTuple):
         return choose_tiling(
             self.shape, self.dims, full, len(loaded), work, self.compute, self.device,
             may_split=not merging, column_sums=len(reduction.column_sums),
+            shared=len(tensors.elements) - len(loaded),
         )  # fmt: skip
 
     def launch(
@@ -215,7 +230,7 @@ class _Rows(NamedTuple):
         picks: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         """`picks` carry what a launch finds at the target to the launch that merges its states."""
-        elements, outputs, row_inputs, row_outputs, state_in, state_out, sums, target, _ = tensors
+        elements, outputs, row_inputs, row_outputs, state_in, state_out, sums, target = tensors[:8]
         targets = () if target is None else (target,)
         groups = [targets, picks, row_inputs, state_in, state_out, row_outputs]
         others = [self.per_row(t) for group in groups for t in group]
@@ -225,22 +240,29 @@ class _Rows(NamedTuple):
             parts = (sums if tiling.groups == 1 else allocate(stacked, self.compute, self.device),)
             others.append(self._along(sums.shape[1:], sums.stride()[1:], sums.dtype, self.dims))
         tiled = [self.tiled(t) for t in (*elements, *outputs)]
-        grid, geometry, meta = address(self.shape, self.dims, tiled, others, tiling, self.compute)
+        grid, geometry, meta = address(
+            self.shape, self.dims, tiled, len(elements), others, tiling, self.compute
+        )
         if totals:
             groups[-1] = [allocate(grid, self.compute, self.device) for _ in range(totals)]
         statistic = None if state_in else reduction.statistic
+        preparation, sliced = reduction.preparation, tensors.first_column is not None
         numbers = [*map(as_float, self.numbers), *[0.0] * MAX_NUMBERS][:MAX_NUMBERS]
         launch(
             rows_kernel, grid, self.device, *geometry, reduction.outputs, reduction.column_sums,
-            *map(tuple, (elements, outputs, *groups)), parts, tensors.ignore_index, *numbers,
+            *map(tuple, (elements, outputs, *groups)), parts, tensors.ignore_index,
+            tensors.first_column or 0, *numbers,
             NUMBERS=len(self.numbers),
+            PREPARE=preparation and preparation.formula,
+            OPTIONS=preparation and preparation.options,
             TERMS=statistic and statistic.terms,
             FOLD=statistic and statistic.fold,
             EMPTY=statistic and statistic.empty,
             FINISH=reduction.finish,
             TOTALS=totals > 0,
+            SLICED=sliced,
             **meta,
-            **(ASSERTING if targets else {}),
+            **(ASSERTING if targets and not sliced else {}),
         )  # fmt: skip
         if sums is not None and tiling.groups > 1:
             add_up(sums, parts[0])

@@ -109,8 +109,10 @@ def choose_tiling(
     *,
     may_split: bool = True,
     column_sums: int = 0,
+    shared: int = 0,
 ) -> Tiling:
-    """`full` lists the tensors of the whole shape, and a tile loads `loaded` tensors."""
+    """`full` lists the tensors of the whole shape. A tile loads `loaded` of those, and `shared`
+    that have a row's shape."""
     config = ROWS.on(device)
     row_shape, column_shape = sides(shape, dims)
     row_count, length = math.prod(row_shape), math.prod(column_shape)
@@ -135,6 +137,8 @@ def choose_tiling(
         # The sums take registers too. A long row passes them by in tiles, and is read again.
         block //= 2
         capacity = capacity // 2 if width <= capacity // 2 else resident // HELD_TILES
+    elif work is Work.BOTH and loaded + shared > 2 and shared:
+        capacity //= 2
     rows = 1
     if across:
         run = config["run"]
@@ -164,6 +168,11 @@ def choose_tiling(
     threads = rows * columns * words * ceil_power_of_2(held) // config["each"]
     warps = min(max(threads // 32, 4), _MOST_WARPS)
     if column_sums:
+        # Each thread needs a whole vector. Sums that take half of the registers need fewer threads,
+        # since every thread spends some on addresses.
+        vector = _VECTOR_BYTES // min(each.dtype.itemsize for each in full)
+        warps = min(warps, max(rows * columns // (32 * vector), 4))
+        warps = min(warps, _MOST_WARPS // 2) if column_sums * steps > HELD_TILES else warps
         fewest = ceil_div(_FEWEST_ROWS_PER_PART, rows)
         groups = split(groups, splits, device, 2 * _MOST_WARPS // warps, fewest).parts
     sizes = (row_count, length, steps, splits, warps, groups)

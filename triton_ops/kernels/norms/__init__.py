@@ -1,0 +1,1 @@
+"""RMSNorm and LayerNorm, on the row engine."""
