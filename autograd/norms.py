@@ -76,10 +76,11 @@ def _checked(name: str, operands: Operands, shape: Any, eps: Any, offset: Any) -
         raise ValueError(f"{name}: weight_offset is added to the weight, but there is none")
     if centred or AUTOCAST_WIDENS_RMS_NORM:
         dtype = widened_by_autocast(dtype, x)
-    return Options(len(shape), centred, as_float(eps), as_float(offset), dtype, centred)
+    contiguous = centred or not x.is_cpu  # As PyTorch's are.
+    return Options(len(shape), centred, as_float(eps), as_float(offset), dtype, contiguous)
 
 
-def _plain(operands: Operands, options: Options) -> Any:
+def plain_norm(operands: Operands, options: Options) -> Any:
     x, residual, weight, bias = operands
     total = x if residual is None else x + residual
     wide, shape = widened(total), x.shape[-options.rank :]
@@ -126,7 +127,7 @@ def _forward(ctx: Any, operands: Operands, places: Sequence[int], options: Optio
     if ctx.kernels:
         found = norm(x, residual, weight, bias, *options, any(ctx.wanted))
     else:
-        found = [_plain(operands, options)] if count == 1 else _plain(operands, options)
+        found = [plain_norm(operands, options)] if count == 1 else plain_norm(operands, options)
     ctx.save_for_backward(x if count == 1 else found[1], weight, *found[count:])
     if count == 1:
         return found[0]
@@ -212,7 +213,7 @@ def run_norm(x: Tensor, weight: Any, bias: Any, options: Options) -> Tensor:
         return y
     if choose_path("norm", x) == KERNELS:
         return NormWithOptions.apply(x, weight, bias, options)
-    return _plain((x, None, weight, bias), options)
+    return plain_norm((x, None, weight, bias), options)
 
 
 def _takes_kernels(name: str, input: Tensor, *others: Tensor | None) -> bool:
@@ -239,7 +240,9 @@ def rms_norm(
     if _takes_kernels("rms_norm", input, weight, residual):
         return RmsNorm.apply(*distinct(*arguments))
     operands = (input, residual, weight, None)
-    return _plain(operands, _checked("rms_norm", operands, normalized_shape, eps, weight_offset))
+    return plain_norm(
+        operands, _checked("rms_norm", operands, normalized_shape, eps, weight_offset)
+    )
 
 
 @public(F.layer_norm)
@@ -262,4 +265,4 @@ def layer_norm(
     if _takes_kernels("layer_norm", input, weight, bias, residual):
         return LayerNorm.apply(*distinct(*arguments))
     operands = (input, residual, weight, bias)
-    return _plain(operands, _checked("layer_norm", operands, normalized_shape, eps, 0.0))
+    return plain_norm(operands, _checked("layer_norm", operands, normalized_shape, eps, 0.0))

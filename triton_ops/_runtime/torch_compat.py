@@ -170,6 +170,11 @@ tree_map = _pytree.tree_map
 CHILDREN = "_modules"
 
 
+def own_parameters(module: Any) -> dict[str, Any]:
+    """The module's own dictionary, which also lists those registered as `None`."""
+    return module._parameters
+
+
 def calls_only_forward(module: Any) -> bool:
     """Whether calling a module runs the `forward` of its class and nothing else."""
     cls = type(module)

@@ -2,7 +2,7 @@
 
 A fused block is the same object with the same state, under a subclass that has a new `forward`.
 Its pickle names only `_blank_fused` and the original class, and holds the state of a plain block.
-The trace is made afresh on loading, so any release can load it.
+Its trace or its part is made afresh on loading, so any release can load it.
 """
 
 from __future__ import annotations
@@ -10,15 +10,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from triton_ops._runtime.torch_compat import has_global_module_hooks
-from triton_ops.nn._fusing.kinds import method_of
-from triton_ops.nn._fusing.program import REWRITES, Program
+from triton_ops._runtime.torch_compat import BatchNormBase, has_global_module_hooks
+from triton_ops.autograd._common.head_arguments import check_scratch_bytes
+from triton_ops.nn._fusing import gates, head
+from triton_ops.nn._fusing.kinds import method_of, original_class
+from triton_ops.nn._fusing.norms import recognise_norm
+from triton_ops.nn._fusing.part import PART, Finding, Part
+from triton_ops.nn._fusing.program import Program
+from triton_ops.nn._fusing.rotary import recognise_rotary
 from triton_ops.nn._fusing.tracer import Outcome
 
 _PROGRAMS = "_fused_programs"
@@ -27,7 +32,7 @@ _PROGRAMS_KEPT = 4
 
 
 class Fused(NamedTuple):
-    """A batch norm's name in the model, and what it is fused into, such as `"relu(bn + bn)"`."""
+    """A module's name in the model, and what it is fused into, such as `"relu(bn + bn)"`."""
 
     name: str
     pattern: str
@@ -40,7 +45,7 @@ class Skipped(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class FuseReport:
-    """`fused` has an entry for each place, and `skipped` one for each batch norm left alone."""
+    """`fused` has an entry for each place, and `skipped` one for each candidate left alone."""
 
     fused: list[Fused]
     skipped: list[Skipped]
@@ -52,30 +57,41 @@ class FuseReport:
         return "\n".join(lines)
 
 
-def fuse(model: nn.Module) -> FuseReport:
-    """Run each batch norm, with the sum and activation after it, as one `batch_norm_act`.
+def fuse(model: nn.Module, *, loss: bool = False, scratch_bytes: int | None = None) -> FuseReport:
+    """Put a model's batch norms, and a transformer's norms, gates and rotary embedding, on kernels.
+
+    With `loss`, a training call with `labels` runs the head and its loss as `linear_cross_entropy`,
+    which takes `scratch_bytes`, and returns `logits=None`.
 
     Changes `model` in place, and keeps its modules, parameters, hooks and `state_dict`.
     """
     _check_model("fuse", model)
+    check_scratch_bytes("fuse", scratch_bytes)
+    if scratch_bytes is not None and not loss:
+        raise ValueError("fuse: scratch_bytes is for the fused loss, so pass loss=True too")
     names = {module: name for name, module in model.named_modules()}
-    wanted = {each: name for each, name in names.items() if isinstance(each, (*REWRITES.values(),))}
-    places, reasons, covered = dict[Any, str](), dict[Any, str](), set()
-    # An outer block comes last, since it knows better what became of a result returned to it.
-    for block in reversed(names):
-        inside = [each for each in block.modules() if each in wanted]
-        if not inside or not list(block.children()) or type(block).forward is nn.Module.forward:
-            continue
-        if isinstance(found := _make_fused(block), str):
-            reason = f"the forward of {type(block).__name__} {found}"
-            found = [([each], False, reason) for each in inside if each not in reasons]
-        for modules, fused, text in found:
+    places, reasons, covered = dict[Any, str](), dict[Any, str](), set[nn.Module]()
+
+    def note(outcomes: Iterable[Outcome]) -> None:
+        for modules, fused, text in outcomes:
             (places if fused else reasons)[modules[0]] = text
             covered.update(modules * fused)
-    left = [each for each in wanted if each not in covered]
+
+    note(_fuse_loss(model, scratch_bytes) if loss else ())
+    for module in names:
+        note(_fuse_part(module, recognise_norm(module) or recognise_rotary(module)))
+    # An outer block comes last, since it knows better what became of a result returned to it.
+    for block in reversed(names):
+        note(_fuse_block(block, reasons))
+    for block in filter(gates.is_feed_forward, names):
+        for child in [each for each in block.children() if each not in covered]:
+            note(_fuse_part(child, _composed_activation(child)))
+    for each in names:
+        if isinstance(each, BatchNormBase):
+            reasons.setdefault(each, "no forward was seen to call it")
     return FuseReport(
-        [Fused(name, places[each]) for each, name in wanted.items() if each in places],
-        [Skipped(names[m], reasons.get(m, "no forward was seen to call it")) for m in left],
+        [Fused(name, places[each]) for each, name in names.items() if each in places],
+        [Skipped(n, reasons[m]) for m, n in names.items() if m in reasons and m not in covered],
     )
 
 
@@ -90,7 +106,8 @@ def unfuse(model: nn.Module) -> None:
                 "as FSDP2 and parametrizations do; undo that first"
             )
     for block in blocks:
-        block.__dict__.pop(_PROGRAMS, None)
+        for name in (_PROGRAMS, PART, head.LOSS):
+            block.__dict__.pop(name, None)
         block.__class__ = type(block).__bases__[0]
 
 
@@ -99,20 +116,89 @@ def _check_model(operator: str, model: object) -> None:
         raise TypeError(f"{operator}: model must be a Module, but got {type(model).__name__}")
 
 
-def _make_fused(block: nn.Module) -> list[Outcome] | str:
-    """The outcomes, or the end of a sentence that says why the block's forward is left alone."""
-    cls = vars(type(block)).get("_class_before_fuse", type(block))
+def _class_obstacle(module: nn.Module) -> str | None:
+    """The end of a sentence that says why the module's forward cannot be replaced."""
+    cls = vars(type(module)).get("_class_before_fuse", type(module))
     if hasattr(cls, "_class_before_fuse"):
         return "was fused, and then its class was replaced"
-    if "forward" in block.__dict__:
+    if "forward" in module.__dict__:
         return "is set on the instance"
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
         return "belongs to a class with its own way of pickling"
-    programs, found = _first_programs(block)
-    if programs[0].run is not None:
-        block.__class__ = _fused_class(cls)
-        block.__dict__[_PROGRAMS] = programs
-    return found
+    return None
+
+
+def _left_alone(module: nn.Module, problem: str) -> str:
+    return f"the forward of {type(module).__name__} {problem}"
+
+
+def _fuse_block(block: nn.Module, explained: Container[nn.Module]) -> list[Outcome]:
+    if (
+        not list(block.children())
+        or type(block).forward is nn.Module.forward
+        or PART in vars(block)
+    ):
+        return []
+    norms = [each for each in block.modules() if isinstance(each, BatchNormBase)]
+    if not norms and not gates.may_hold_a_gate(block):
+        return []
+    found: list[Outcome] | str | None = _class_obstacle(block)
+    if found is None:
+        programs, found = _first_programs(block)
+        if programs[0].run is not None:
+            block.__class__ = _fused_class(original_class(block))
+            block.__dict__[_PROGRAMS] = programs
+    if not isinstance(found, str):
+        return found
+    unexplained = [each for each in norms or [block] if each not in explained]
+    return [([each], False, _left_alone(block, found)) for each in unexplained]
+
+
+def _fuse_part(module: nn.Module, finding: Finding) -> list[Outcome]:
+    if not isinstance(finding, Part):
+        return [] if finding is None else [([module], False, finding)]
+    if problem := _class_obstacle(module):
+        return [([module], False, _left_alone(module, problem))]
+    module.__class__ = _fused_class(original_class(module))
+    _give_part(module, finding)
+    return [([module], True, finding.pattern)]
+
+
+def _give_part(module: nn.Module, part: Part) -> None:
+    module.__dict__[PART] = part
+    for companion in part.companions(module):
+        _fuse_part(*companion)
+
+
+def _fuse_loss(model: nn.Module, scratch_bytes: int | None) -> list[Outcome]:
+    if (found := head.find_head(model)) is None:
+        return [([model], False, "no module takes labels and has a get_output_embeddings()")]
+    owner, name = found
+    part, modules = head.Loss(owner, name, scratch_bytes), [owner.get_submodule(name)]
+    if problem := part.obstacle(owner):
+        return [(modules, False, problem)]
+    ((_, fused, text),) = _fuse_part(owner, part)
+    if fused:
+        owner.__dict__[head.LOSS] = (name, scratch_bytes)
+    return [(modules, fused, text)]
+
+
+def _composed_activation(module: nn.Module) -> Finding:
+    found = gates.recognise_activation(module)
+    return found if found and found.composed else None
+
+
+def _recognise_again(module: nn.Module) -> bool:
+    """For a fused module that has changed, or has just been loaded. Says whether it is a part."""
+    found: Finding = head.Head() if head.is_linear(module) else None
+    if head.LOSS in module.__dict__:
+        found = head.Loss(module, *module.__dict__[head.LOSS])
+    found = found or recognise_norm(module) or recognise_rotary(module)
+    found = found or _composed_activation(module)
+    module.__dict__.pop(PART, None)
+    if isinstance(found, Part):
+        _give_part(module, found)
+    return isinstance(found, Part)
 
 
 def _first_programs(block: nn.Module) -> tuple[list[Program], list[Outcome] | str]:
@@ -153,7 +239,12 @@ def _fused_class(base: Any) -> Any:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # `torch.jit.trace` would not see the kernels, and global hooks would not see the modules.
         tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
-        if not (kwargs or tracing or has_global_module_hooks()):
+        if (part := self.__dict__.get(PART)) is not None:
+            if not tracing and part.holds(self):
+                return part.run(self, base.forward, args, kwargs)
+            if not (tracing or torch.compiler.is_compiling()) and _recognise_again(self):
+                return self.__dict__[PART].run(self, base.forward, args, kwargs)
+        elif not (kwargs or tracing or has_global_module_hooks()):
             program = _program_for(self, args)
             if program is not None and program.run is not None:
                 return program.run(None, program.objects, self, *args)
@@ -162,23 +253,27 @@ def _fused_class(base: Any) -> Any:
     def __getstate__(self: nn.Module) -> Any:
         state = base.__getstate__(self)
         if isinstance(state, dict):
-            return {key: value for key, value in state.items() if key != _PROGRAMS}
+            return {key: value for key, value in state.items() if key not in (_PROGRAMS, PART)}
         return state
 
     def __setstate__(self: nn.Module, state: Any) -> None:
         base.__setstate__(self, state)
-        self.__dict__[_PROGRAMS] = _first_programs(self)[0]
+        if not _recognise_again(self):
+            self.__dict__[_PROGRAMS] = _first_programs(self)[0]
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         if type(self) is not fused:
             return object.__reduce_ex__(self, protocol)
         return _blank_fused, (base,), self.__getstate__()
 
+    # `torch.compile` limits its recompiles for each code object.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     members = {each.__name__: each for each in (__getstate__, __setstate__, __reduce_ex__)}
     members |= {"forward": forward, "_fused_forward": forward, "_class_before_fuse": base}
     members |= {"_get_name": lambda self: f"Fused{base._get_name(self)}"}
-    # The name stays, since sharding and offloading policies choose blocks by it.
-    fused = type(base)(base.__name__, (base,), {"__module__": __name__, **members})
+    # The names stay, since sharding policies and the registries of transformers go by them.
+    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    fused = type(base)(base.__name__, (base,), members)
     return fused
 
 

@@ -7,18 +7,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from triton_ops._runtime.dtypes import FLOATS
 from triton_ops._runtime.torch_compat import BatchNormBase
 from triton_ops.autograd.batch_norm import run_modules
 from triton_ops.kernels.batch_norm.plan import is_channels_last, memory_format
-from triton_ops.nn._fusing.kinds import ACTIVATIONS, NEW_TENSORS, kind, reachable_from
+from triton_ops.nn._fusing.graphs import HARMLESS, HOOKED, callee, is_private, only_reader, replace
+from triton_ops.nn._fusing.kinds import ACTIVATIONS, NEW_TENSORS, is_ordinary, kind, reachable_from
 from triton_ops.nn._fusing.tracer import Outcome, Tracer
 
-_HOOKED = "has hooks, its own __call__, or a forward set on the instance"
 _RETURNED = "its output is returned, with no activation or sum after it in the same forward"
-_HARMLESS = (*NEW_TENSORS, "attribute")
 
 
 class _Unsafe(Exception):
@@ -27,13 +25,13 @@ class _Unsafe(Exception):
 
 def fuse_norms(tracer: Tracer) -> Iterator[Outcome]:
     for node in list(tracer.graph.nodes):
-        module = _callee(tracer, node)
+        module = callee(tracer, node)
         try:
             if kind(node) == "norm":
                 yield _fuse_place(tracer, node)
             elif isinstance(module, BatchNormBase) and kind(node) in ("hooked", "local"):
                 other = f"is a {type(module).__name__}, not a plain batch norm"
-                raise _Unsafe(f"it {_HOOKED if kind(node) == 'hooked' else other}")
+                raise _Unsafe(f"it {HOOKED if kind(node) == 'hooked' else other}")
         except _Unsafe as reason:
             yield [module], False, str(reason)
 
@@ -41,24 +39,24 @@ def fuse_norms(tracer: Tracer) -> Iterator[Outcome]:
 def _fuse_place(tracer: Tracer, norm: fx.Node) -> Outcome:
     """A norm's last two operands are its module and its input, and a sum's are its two sides."""
     steps, norms, options, residual = [norm], [norm], dict[str, Any](), None
-    if (following := _only_reader(norm)) is None:
+    if (following := only_reader(norm)) is None:
         raise _Unsafe("its output is not used exactly once")
     if drop := following if kind(following) == "drop_path" else None:
         steps.append(drop)
-        following = _only_reader(drop)
+        following = only_reader(drop)
     if following is not None and kind(following) in ("add", "add_"):
         left, right = following.all_input_nodes[-2:]
         other = left if right is steps[-1] else right
-        if kind(other) == "norm" and _only_reader(other) and other > norm:
+        if kind(other) == "norm" and only_reader(other) and other > norm:
             steps, norms = sorted([*steps, other]), [norm, other]
             options |= {"residual": other.args[-1], "residual_bn": other.args[-2]}
-        elif kind(following) == "add_" and other is left and not _is_private(other):
+        elif kind(following) == "add_" and other is left and not is_private(other):
             raise _Unsafe("it is added in place to a tensor that may be used elsewhere")
         else:
             options["residual"] = residual = other
         options |= {"in_place": kind(following) == "add_", "swapped": other is left}
         steps.append(following)
-        following = _only_reader(following)
+        following = only_reader(following)
     terms = ["drop_path(bn)" if drop else "bn", *["bn"] * len(norms[1:])]
     pattern = " + ".join(terms + ["residual"] * (residual is not None))
     if following is not None and kind(following) in ACTIVATIONS:
@@ -67,33 +65,22 @@ def _fuse_place(tracer: Tracer, norm: fx.Node) -> Outcome:
         # These two save the residual, which the plain block leaves free to be changed later.
         if residual is not None and kind(following) in ("hardswish", "silu"):
             saved = any(kind(user) in ("convolution", "norm") for user in residual.users)
-            options["copy"] = not saved and not _is_private(residual)
+            options["copy"] = not saved and not is_private(residual)
     elif following is not None and len(steps) == 1:
-        module = _callee(tracer, following)
+        module = callee(tracer, following)
         reader = "an operation" if module is None else type(module).__name__
-        reasons = {"return": _RETURNED, "hooked": f"the module after it {_HOOKED}"}
+        reasons = {"return": _RETURNED, "hooked": f"the module after it {HOOKED}"}
         default = f"its output goes to {reader}, which has no fused form"
         raise _Unsafe(reasons.get(kind(following), default))
     _check_delay(tracer, steps, residual)
-    modules = [_callee(tracer, each) for each in norms]
+    modules = [callee(tracer, each) for each in norms]
     if drop:
         with tracer.graph.inserting_before(drop):  # Random numbers keep their order.
             operands = (drop.all_input_nodes[0], norm.args[-1])
             options["factors"] = tracer.graph.call_function(_sample_factors, operands)
             options["factors"].meta["kind"] = "fresh"
-    _replace(steps, _run_place, *norm.args[-2:], **options)
+    replace(steps, _run_place, *norm.args[-2:], **options)
     return modules, True, pattern
-
-
-def _replace(steps: list[fx.Node], function: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    with steps[-1].graph.inserting_after(steps[-1]):
-        new = steps[-1].graph.call_function(function, args, kwargs)
-    new.meta["kind"] = "fresh"
-    steps[-1].replace_all_uses_with(new)
-    for step in reversed(steps):
-        new.graph.erase_node(step)
-        step.meta.clear()
-    return new
 
 
 def _check_delay(tracer: Tracer, steps: list[fx.Node], residual: fx.Node | None) -> None:
@@ -108,26 +95,11 @@ def _check_delay(tracer: Tracer, steps: list[fx.Node], residual: fx.Node | None)
         held = reachable_from(map(tracer.known.get, node.all_input_nodes))
         for step in (each for each in steps if each < node and kind(each) != "drop_path"):
             delayed: Any = step.args[-1] if kind(step) == "norm" else residual
-            state = [m := _callee(tracer, step), *m.buffers()] if kind(step) == "norm" else []
+            state = [m := callee(tracer, step), *m.buffers()] if kind(step) == "norm" else []
             if node in stateful or held.intersection(map(id, state)):
                 raise _Unsafe("something may use or change it between its call and the fused place")
-            if delayed and not _is_private(delayed) and kind(node) not in _HARMLESS:
+            if delayed and not is_private(delayed) and kind(node) not in HARMLESS:
                 raise _Unsafe("its input may be changed in place before the fused place")
-
-
-def _callee(tracer: Tracer, node: fx.Node) -> Any:
-    values = map(tracer.known.get, node.all_input_nodes)
-    return next((each for each in values if isinstance(each, nn.Module)), None)
-
-
-def _only_reader(node: fx.Node) -> fx.Node | None:
-    reader = next(iter(node.users), None)
-    return reader if reader and len(node.users) == 1 and reader.args.count(node) < 2 else None
-
-
-def _is_private(node: fx.Node) -> bool:
-    """Whether nothing but its one reader can reach a tensor."""
-    return kind(node) in NEW_TENSORS and _only_reader(node) is not None
 
 
 def _run_place(
@@ -142,7 +114,7 @@ def _run_place(
     factors: Tensor | None = None,
 ) -> Any:
     """`in_place` is `None` where there is no sum. `swapped` puts the residual on its left."""
-    if _is_ordinary(x) and (in_place is None or _is_alike(x, residual, swapped)):
+    if is_ordinary(x) and (in_place is None or _is_alike(x, residual, swapped)):
         if copy and torch.is_grad_enabled():
             residual = residual.clone()
         return run_modules(x, bn, activation, residual, residual_bn, factors)
@@ -160,15 +132,9 @@ def _sample_factors(drop_path: Any, x: Tensor) -> Tensor:
     return drop_path(x.new_ones((x.shape[0], *[1] * (x.dim() - 1))))
 
 
-def _is_ordinary(value: Any) -> bool:
-    """Subclasses are left to PyTorch, since they may give its operators another meaning."""
-    dense = type(value) is Tensor and not value.is_nested and not value.is_mkldnn
-    return dense and value.dtype in FLOATS
-
-
 def _is_alike(x: Tensor, residual: Any, swapped: bool) -> bool:
     """Whether the sum neither broadcasts nor promotes, and has the layout of the norm's output."""
-    if not _is_ordinary(residual) or residual.shape != x.shape or residual.dtype != x.dtype:
+    if not is_ordinary(residual) or residual.shape != x.shape or residual.dtype != x.dtype:
         return False
     # A sum takes the layout of its left side.
     layout = memory_format(x.dim(), is_channels_last(x)) if swapped else None

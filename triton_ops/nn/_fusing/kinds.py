@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
+from triton_ops._runtime.dtypes import FLOATS
 from triton_ops._runtime.torch_compat import BatchNormBase, calls_only_forward
 from triton_ops.autograd.batch_norm import is_plain_batch_norm
 from triton_ops.nn import activations as ours
@@ -52,11 +53,27 @@ def kind(node: fx.Node) -> str:
     return node.meta.get("kind", "local" if node.op.startswith("call") else node.op)
 
 
+def is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(is_constant, value))
+    return value is None or value is ... or type(value) in (bool, int, float, str)
+
+
+def is_ordinary(value: Any) -> bool:
+    """Subclasses are left to PyTorch, since they may give its operators another meaning."""
+    dense = type(value) is Tensor and not value.is_nested and not value.is_mkldnn
+    return dense and value.dtype in FLOATS
+
+
+def original_class(module: Any) -> Any:
+    """The class whose `forward` the module would run without `fuse`."""
+    cls = type(module)
+    return cls._class_before_fuse if cls.forward is getattr(cls, "_fused_forward", None) else cls
+
+
 def method_of(module: Any, name: str) -> Any:
     """A method of the module's class as it would be without `fuse`, unless the module hides it."""
-    cls = type(module)
-    if name == "forward" and cls.forward is getattr(cls, "_fused_forward", None):
-        cls = cls._class_before_fuse
+    cls = original_class(module) if name == "forward" else type(module)
     return None if name in module.__dict__ else getattr(cls, name)
 
 

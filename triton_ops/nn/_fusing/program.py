@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import fx, nn
 
-from triton_ops._runtime.torch_compat import BatchNormBase
 from triton_ops.nn._fusing.batch_norm import fuse_norms
+from triton_ops.nn._fusing.gates import fuse_gates
 from triton_ops.nn._fusing.kinds import kind
 from triton_ops.nn._fusing.python import Untraceable
 from triton_ops.nn._fusing.tracer import Outcome, Tracer
 
-# The rewrites in order, each with the class of module that it looks for. A rewrite takes the
-# tracer, edits its graph in place, and yields an `Outcome` for each module that it looked at.
-REWRITES = {fuse_norms: BatchNormBase}
+# A rewrite takes the tracer, edits its graph in place, and yields an `Outcome` for each place that
+# it looked at.
+_REWRITES = (fuse_norms, fuse_gates)
 _GENERATED: dict[str, Callable[..., Any]] = {}
 
 
@@ -41,7 +41,7 @@ class Program:
         else:
             self._keep_guards(tracer)
             _drop_unused_lookups(tracer.graph)
-            found = [outcome for rewrite in REWRITES for outcome in rewrite(tracer)]
+            found = [outcome for rewrite in _REWRITES for outcome in rewrite(tracer)]
             if any(fused for _, fused, _ in found):
                 self.run = _generated(tracer.graph)
             return found

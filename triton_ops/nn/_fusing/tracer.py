@@ -71,7 +71,11 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             raise Untraceable("passes the module itself on")
         if type(a) is tuple:
             return tuple(self.create_arg(each, mutable) for each in a)
-        if type(a) in (Value, slice) or _is_constant(a) or (mutable and type(a) in (list, dict)):
+        if (
+            type(a) in (Value, slice)
+            or kinds.is_constant(a)
+            or (mutable and type(a) in (list, dict))
+        ):
             return super().create_arg(a)
         raise Untraceable(f"passes on a {type(a).__name__} of its own making")
 
@@ -153,7 +157,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             same = self.record("check", operator.eq, now, self.constant(summary))
             self.record("check", _require, same, f"found that one of its calls changed {name}")
         value = getattr(module, name, *default)
-        fixed = _is_constant(value) or not hasattr(module, name)
+        fixed = kinds.is_constant(value) or not hasattr(module, name)
         return value if fixed else self._outside(getattr, owner, name)
 
     def call(self, callee: Value, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -208,7 +212,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         code, defaults = function.__code__, function.__defaults__ or ()
         tested = check_syntax(code, code.co_filename)
         self._lacks_source |= tested is None
-        if not _is_constant((*defaults, *(function.__kwdefaults__ or {}).values())):
+        if not kinds.is_constant((*defaults, *(function.__kwdefaults__ or {}).values())):
             raise Untraceable(f"has a default argument in {code.co_name} that is not a constant")
         closure = map(self.constant, function.__closure__ or ())
         free = [self._outside(getattr, cell, "cell_contents") for cell in closure]
@@ -258,16 +262,10 @@ def _nodes(args: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(each.node if type(each) is Value else each for each in args)
 
 
-def _is_constant(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_constant, value))
-    return value is None or value is ... or type(value) in (bool, int, float, str)
-
-
 def _summary(module: nn.Module, name: str) -> Any:
     """All that a trace may assume about an attribute."""
     value = getattr(module, name, ...)
-    return (type(value).__name__, value) if _is_constant(value) else "set"
+    return (type(value).__name__, value) if kinds.is_constant(value) else "set"
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
