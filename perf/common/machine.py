@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from triton_ops._runtime.library import IMPLEMENTATIONS
 from triton_ops._runtime.torch_compat import (
     DispatchMode,
     keep_gpu_busy,
@@ -165,6 +166,12 @@ def this_machine() -> Cpu:
     return Gpu() if torch.cuda.is_available() else Cpu()
 
 
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    tensors = (each for each in tree_leaves(values) if isinstance(each, torch.Tensor))
+    dense = (each for each in tensors if each.layout == torch.strided)
+    return [each.untyped_storage() for each in dense if each.is_cpu or each.is_meta]
+
+
 class _LiveTensors(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -172,18 +179,17 @@ class _LiveTensors(DispatchMode):
         self._seen: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in IMPLEMENTATIONS:
+            # A mode sees one of our operators whole, but its scratch memory is inside it.
+            with self:
+                return IMPLEMENTATIONS[func](*args)
         result = func(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if (
-                isinstance(tensor, torch.Tensor)
-                and tensor.layout == torch.strided
-                and tensor.is_cpu
-            ):
-                storage = tensor.untyped_storage()
-                if id(storage) not in self._seen:
-                    self._seen.add(id(storage))
-                    self._held += storage.nbytes()
-                    weakref.finalize(storage, self._freed, id(storage), storage.nbytes())
+        older = {id(each) for each in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if id(storage) not in self._seen and id(storage) not in older:
+                self._seen.add(id(storage))
+                self._held += storage.nbytes()
+                weakref.finalize(storage, self._freed, id(storage), storage.nbytes())
         self.peak.bytes = max(self.peak.bytes, self._held)
         return result
 

@@ -3,7 +3,12 @@
 import pytest
 from torch import nn
 
-from triton_ops._runtime.torch_compat import CHILDREN, calls_only_forward, forward_hooks_within
+from triton_ops._runtime.torch_compat import (
+    CHILDREN,
+    calls_only_forward,
+    forward_hooks_within,
+    own_parameters,
+)
 
 
 def test_children_are_listed_by_name():
@@ -28,3 +33,8 @@ def test_a_compiled_module_or_another_call_does_more_than_its_forward():
     for name in ("__call__", "_call_impl"):
         assert hasattr(nn.Module, name)
         assert not calls_only_forward(type("Other", (nn.ReLU,), {name: print})())
+
+
+def test_parameters_that_are_none_are_listed():
+    layer = nn.Linear(1, 1, bias=False)
+    assert own_parameters(layer) == {"weight": layer.weight, "bias": None}

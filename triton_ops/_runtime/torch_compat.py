@@ -175,12 +175,12 @@ def own_parameters(module: Any) -> dict[str, Any]:
     return module._parameters
 
 
-def calls_only_forward(module: Any) -> bool:
+def calls_only_forward(module: Any, *, but_for_pre_hooks: bool = False) -> bool:
     """Whether calling a module runs the `forward` of its class and nothing else."""
     cls = type(module)
     return not (
         module._forward_hooks
-        or module._forward_pre_hooks
+        or (module._forward_pre_hooks and not but_for_pre_hooks)
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl is not None

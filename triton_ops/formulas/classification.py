@@ -107,7 +107,7 @@ def hard_slopes(
     on_all = g * numbers[1]
     mass = on_target
     if len(state) > 2:
-        mass += on_all * state[2]
+        mass = on_target + on_all * state[2]
     return shift_of(state[0]), mass / state[1], on_target, on_all
 
 

@@ -150,8 +150,9 @@ def _fuse_block(block: nn.Module, explained: Container[nn.Module]) -> list[Outco
             block.__dict__[_PROGRAMS] = programs
     if not isinstance(found, str):
         return found
-    unexplained = [each for each in norms or [block] if each not in explained]
-    return [([each], False, _left_alone(block, found)) for each in unexplained]
+    if not norms:
+        return [([block], False, f"any gate in it is left alone: {_left_alone(block, found)}")]
+    return [([each], False, _left_alone(block, found)) for each in norms if each not in explained]
 
 
 def _fuse_part(module: nn.Module, finding: Finding) -> list[Outcome]:

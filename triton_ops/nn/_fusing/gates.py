@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch.nn.parameter import is_lazy
 
 from triton_ops._runtime.torch_compat import BatchNormBase
 from triton_ops.autograd.activations import gelu, silu
@@ -76,7 +77,7 @@ def _probed(settings: probing.Settings) -> Finding:
 def is_feed_forward(block: nn.Module) -> bool:
     """Whether a block has the two or more weights of an MLP, and no batch norm."""
     weights = sum(any(True for _ in child.parameters()) for child in block.children())
-    weights += sum(each.dim() > 1 for each in block.parameters(recurse=False))
+    weights += sum(is_lazy(each) or each.dim() > 1 for each in block.parameters(recurse=False))
     return weights >= 2 and not any(isinstance(each, BatchNormBase) for each in block.modules())
 
 
@@ -129,7 +130,8 @@ def _may_delay(tracer: Tracer, gate: fx.Node, activation: fx.Node, product: fx.N
         return module is not None and any(True for _ in module.parameters())
 
     harmless = (*graphs.HARMLESS, "lookup", "guard", "check", "read")
-    risks = [n for n in tracer.graph.nodes if activation < n < product and kind(n) not in harmless]
+    between = [n for n in tracer.graph.nodes if activation < n < product]
+    risks = [n for n in between if kind(n) not in harmless and n.target is not operator.getitem]
     if not risks or graphs.is_private(gate):
         return True
     return graphs.only_reader(gate) is not None and all(map(is_layer, (gate, *risks)))

@@ -90,7 +90,9 @@ class Loss(Part):
         path = self._path(model)
         if not is_linear(path[-1]):
             return f"the head is a {type(path[-1]).__name__} that is not a plain torch.nn.Linear"
-        if has_global_module_hooks() or not all(calls_only_forward(each) for each in path):
+        # A pre-hook, such as `step_in_backward` adds, does not see the logits.
+        unseen = all(calls_only_forward(each, but_for_pre_hooks=True) for each in path)
+        if has_global_module_hooks() or not unseen:
             return f"the head, or a module around it, {HOOKED}"
         return None
 

@@ -116,6 +116,10 @@ def _is_function(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _form_of(function: Any) -> _Form | str:
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    required = [each for each in parameters if each.default is each.empty]
+    if len(required) != 4 and all(each.kind is each.POSITIONAL_OR_KEYWORD for each in required):
+        return "does not take (q, k, cos, sin)"
     problem = "differs from every known form on a probe"
     with probing.probing() as random:
 
