@@ -161,7 +161,7 @@ def parser() -> argparse.ArgumentParser:
     add = command(
         "model",
         "time whole training steps beside PyTorch; with no GPU, time the plain PyTorch path",
-        names="classifier, resnet50, recommender, or your own package.module:function; "
+        names="classifier, resnet50, recommender, llama, or your own package.module:function; "
         "all the built-in ones by default",
     )
     add("--quick", action="store_true", help="fewer repeats, and no torch.compile")

@@ -15,6 +15,8 @@ from triton_ops import optim
 from triton_ops.perf.model.training import Model, Setup, Training
 
 _TABLES, _DENSE_FEATURES = 26, 13
+# Its words, width, layers, heads and tokens.
+_TINY_LLAMA = 2048, 128, 2, 4, 128
 
 
 def adamw(setup: Setup, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
@@ -116,6 +118,55 @@ def _recommender(setup: Setup) -> Training:
     )
 
 
+def _llama(setup: Setup) -> Training:
+    """Llama-3.2-1B's shapes with random weights, checkpointed, in the least memory."""
+    import transformers
+
+    on_gpu = setup.device.type == "cuda"
+    words, width, layers, heads, tokens = (128256, 2048, 16, 32, 4096) if on_gpu else _TINY_LLAMA
+    config = transformers.LlamaConfig(
+        vocab_size=words,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+        max_position_embeddings=tokens,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    dtype, batch = torch.bfloat16 if on_gpu else torch.float32, setup.batch or 1
+    with setup.device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+        text = torch.randint(words, (batch, tokens))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    # PyTorch rounds most small bfloat16 updates away and ours does not, so the losses would part.
+    lr = 1e-7 if on_gpu else 1e-3
+    optimizer: torch.optim.Optimizer
+    if setup.library == "ours":
+        triton_ops.nn.fuse(model, loss=True)
+        optimizer = optim.AdamW(
+            model.parameters(), lr, rounding="stochastic", state_dtype=torch.int8
+        )
+        optim.step_in_backward(optimizer, model)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
+    if setup.library == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
+    # Compiled whole, the model would return all its gradients together.
+    for layer in model.model.layers:
+        layer.forward = setup.compile(layer.forward)
+    return Training(
+        lambda: model(input_ids=text, labels=text).loss,
+        optimizer,
+        f"{layers} layers of {width:,}, {words:,} words, checkpointed; {batch}×{tokens:,} tokens",
+        dtype,
+    )
+
+
 MODELS = {
     model.name: model
     for model in (
@@ -124,5 +175,6 @@ MODELS = {
             "resnet50", _resnet50, libraries=("torch", "ours", "liger"), packages=("torchvision",)
         ),
         Model("recommender", _recommender),
+        Model("llama", _llama, libraries=("torch", "ours", "liger"), packages=("transformers",)),
     )
 }

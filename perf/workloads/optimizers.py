@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -21,7 +22,8 @@ _USUAL = Budget(launches=2, registers=64)
 _BFLOAT16 = (torch.bfloat16,)
 
 
-def _pytorchs(cls: Any, *, fused: bool = False) -> dict[str, Construct]:
+def _pytorchs(cls: Any, *, fused: bool = False, **options: Any) -> dict[str, Construct]:
+    cls = partial(cls, **options)
     rivals: dict[str, Construct] = {
         "eager": partial(cls, foreach=False),
         "foreach": partial(cls, foreach=True),
@@ -29,10 +31,32 @@ def _pytorchs(cls: Any, *, fused: bool = False) -> dict[str, Construct]:
     return rivals | ({"fused": partial(cls, fused=True)} if fused else {})
 
 
-def _clipped(construct: Construct) -> Construct:
+def _optional(module: str, name: str, **options: Any) -> Construct:
+    """A rival from another package. Both of those have only GPU kernels worth timing."""
+
+    def construct(parameters: list[Tensor]) -> torch.optim.Optimizer:
+        if not parameters[0].is_cuda:
+            raise ImportError(f"{module} is timed only on a GPU")
+        return getattr(importlib.import_module(module), name)(parameters, **options)
+
+    return construct
+
+
+def _others(name: str, **options: Any) -> dict[str, Construct]:
+    """FlashOptim keeps state in 8 bits, and both keep a correction for each 16-bit weight."""
+    # optimi's own SGD starts its momentum in another way.
+    start = {"torch_init": True} if name == "SGD" else {}
+    return {
+        "flashoptim": _optional("flashoptim", f"Flash{name}", **options),
+        "optimi": _optional("optimi", name, **options, **start),
+    }
+
+
+def _clipped(construct: Construct, *, each: bool = False) -> Construct:
     def with_clipping(parameters: list[Tensor]) -> torch.optim.Optimizer:
         def clip(*_: object) -> None:
-            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            for together in [[p] for p in parameters] if each else [parameters]:
+                torch.nn.utils.clip_grad_norm_(together, 1.0)
 
         optimizer = construct(parameters)
         optimizer.register_step_pre_hook(clip)
@@ -75,7 +99,14 @@ def _penalised(name: str, cls: str, variant: str, floor: Callable[[int, int], fl
     return _row(name, variant, ours, {"eager": eager}, floor)
 
 
-_ADAMAX, _ADAMW = _pytorchs(torch.optim.Adamax), _pytorchs(torch.optim.AdamW, fused=True)
+def _one_state(weight: int, state: int) -> float:
+    return 3 * weight + 2 * state
+
+
+_ADAMAX = _pytorchs(torch.optim.Adamax)
+_ADAMW = _pytorchs(torch.optim.AdamW, fused=True)
+_ADAMW |= _others("AdamW", lr=1e-3, betas=(0.9, 0.999), eps=1e-8)
+_MOMENTUM: dict[str, Any] = {"lr": 0.01, "momentum": 0.9}
 
 WORKLOADS = [
     *(_row("adamax", model, optim.Adamax, _ADAMAX, _adam_floor) for model in _MODELS),
@@ -104,11 +135,51 @@ WORKLOADS = [
         lambda weight, state: _adam_floor(weight, state) + 2 * weight,
         dtypes=_BFLOAT16,
     ),
+    _row(
+        "adamw",
+        "int8",
+        partial(optim.AdamW, rounding="stochastic", state_dtype=torch.int8),
+        _ADAMW,
+        # A byte for each number, and one for each block of 32.
+        lambda weight, _: 3 * weight + 4 * (1 + 1 / 32),
+        budget=Budget(launches=2, over_floor=0.015),
+        dtypes=_BFLOAT16,
+    ),
+    _row(
+        "adamw",
+        "tensor-clipped",
+        partial(optim.AdamW, max_tensor_norm=1.0),
+        {name: _clipped(_ADAMW[name], each=True) for name in ("eager", "foreach", "fused")},
+        lambda weight, state: _adam_floor(weight, state) + weight,
+        budget=Budget(registers=64),
+    ),
+    _row(
+        "adam",
+        "",
+        partial(optim.Adam, weight_decay=0.01),
+        _pytorchs(torch.optim.Adam, fused=True, weight_decay=0.01),
+        _adam_floor,
+    ),
+    _row(
+        "sgd",
+        "",
+        partial(optim.SGD, **_MOMENTUM),
+        _pytorchs(torch.optim.SGD, fused=True, **_MOMENTUM) | _others("SGD", **_MOMENTUM),
+        _one_state,
+    ),
+    _row(
+        "lion",
+        "",
+        optim.Lion,
+        {"eager": eager_optimizers.Lion} | _others("Lion", lr=1e-4),
+        _one_state,
+    ),
+    _row("adagrad", "", optim.Adagrad, _pytorchs(torch.optim.Adagrad), _one_state),
     # AdagradDA never reads the weights.
     *(
         _penalised("adagrad_da", "AdagradDA", model, lambda w, s: _adam_floor(w, s) - w)
         for model in _MODELS
     ),
     _penalised("ftrl", "Ftrl", "", _adam_floor),
-    _penalised("proximal_adagrad", "ProximalAdagrad", "", lambda w, s: 3 * w + 2 * s),
+    _penalised("proximal_adagrad", "ProximalAdagrad", "", _one_state),
 ]

@@ -15,6 +15,15 @@ CONFIGS = {
     "ftrl": (optim.Ftrl, PENALTIES),
     "proximal_adagrad": (optim.ProximalAdagrad, PENALTIES),
 }
+# Release 0.1.0 has those above, and its stored checkpoints.
+RELEASED = list(CONFIGS)
+CONFIGS |= {
+    "adam": (optim.Adam, {"lr": 0.1, "weight_decay": 0.01}),
+    "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9, "dampening": 0.2, "weight_decay": 0.01}),
+    "lion": (optim.Lion, {"lr": 0.1, "weight_decay": 0.01}),
+    "adagrad": (optim.Adagrad, {"lr": 0.1, "lr_decay": 0.5, "initial_accumulator_value": 0.1}),
+    "ftrl_anchored": (optim.Ftrl, PENALTIES | {"anchor": True}),
+}
 
 every_rule = pytest.mark.parametrize("rule", CONFIGS)
 both_backends = pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -86,6 +95,22 @@ class Reference:
             m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
             top = np.maximum(top, v)
             w = w - lr * (0.01 * w + m / (1 - 0.9**t) / (np.sqrt(top / (1 - 0.999**t)) + 1e-8))
+        elif self.rule == "adam":
+            g = g + 0.01 * w
+            m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+            w = w - lr * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+        elif self.rule == "sgd":
+            m = 0.9 * m + (1 if t == 1 else 0.8) * (g + 0.01 * w)
+            w = w - lr * m
+        elif self.rule == "lion":
+            w, m = w - lr * (0.01 * w + np.sign(0.9 * m + 0.1 * g)), 0.99 * m + 0.01 * g
+        elif self.rule == "adagrad":
+            w = w - lr / (1 + 0.5 * (t - 1)) * g / (np.sqrt(after) + 1e-10)
+        elif self.rule == "ftrl_anchored":
+            # Plain FTRL, from the z that gives the first weights.
+            m = m + g - (np.sqrt(after) - np.sqrt(n)) * w / lr
+            z = m - np.sqrt(0.1) * self.w0[rows] / lr
+            w = -_shrink(z, l1) / (np.sqrt(after) / lr + 2 * l2)
         elif self.rule == "adagrad_da":
             m, root = m + g, np.sqrt(after)
             w = -lr * _shrink(m - root * self.w0[rows] / lr, l1 * t) / (l2 * t * lr + root)

@@ -437,7 +437,7 @@ class TestStreams:
         return mock
 
     def watch(self, optimizer, mock):
-        optimizer._update = lambda work: mock.log.append(f"{mock.current} updates")
+        optimizer._update = lambda *_, **__: mock.log.append(f"{mock.current} updates")
 
     def test_a_gradient_is_recorded_on_the_stream_of_its_own_hook(self, mock):
         # FSDP2 allocates it on another stream than the hook's.

@@ -84,7 +84,7 @@ def optim_info(name):
 
 
 @both_backends
-@pytest.mark.parametrize("name", ["Adamax", "AdamW"])
+@pytest.mark.parametrize("name", ["Adamax", "AdamW", "Adam", "SGD", "Adagrad"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_pytorchs_configurations(name, dtype, backend):
     for sample in optim_info(name).optim_inputs_func(device=str(DEVICE), dtype=dtype):
@@ -112,8 +112,9 @@ def test_pytorchs_configurations(name, dtype, backend):
         torch.testing.assert_close(*states, check_device=False, **tolerance)
 
 
-def test_pytorchs_error_cases():
-    cases = optim_info("Adamax").optim_error_inputs_func(device="cpu", dtype=torch.float32)
+@pytest.mark.parametrize("name", ["Adamax", "Adam", "SGD", "Adagrad"])
+def test_pytorchs_error_cases(name):
+    cases = optim_info(name).optim_error_inputs_func(device="cpu", dtype=torch.float32)
     assert cases
     for case in cases:
         given = case.optimizer_error_input
@@ -121,7 +122,7 @@ def test_pytorchs_error_cases():
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             with pytest.raises(case.error_type, match=case.error_regex):
-                optim.Adamax(own, **given.kwargs)
+                getattr(optim, name)(own, **given.kwargs)
 
 
 @both_backends

@@ -5,13 +5,13 @@ import pickle
 import pytest
 import torch
 
-from tests.optim.support import CONFIGS, every_rule, snapshot, train
+from tests.optim.support import CONFIGS, RELEASED, snapshot, train
 from tests.support import DEVICE, ROOT
 
 FOLDER = ROOT / "tests/data/checkpoints"
 
 
-@every_rule
+@pytest.mark.parametrize("rule", RELEASED)
 @pytest.mark.parametrize("rounding", ["nearest", "kahan", "stochastic"])
 def test_a_stored_state_dict_resumes(rule, rounding):
     stored = torch.load(FOLDER / f"{rule}.pt", DEVICE, weights_only=True)[rounding]

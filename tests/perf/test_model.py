@@ -74,7 +74,7 @@ def test_the_classifier_is_checked_and_timed_four_ways(run, tmp_path, capsys, mo
     assert (tmp_path / "results/model/model.png").exists()
 
 
-@pytest.mark.parametrize("name", ["resnet50", "recommender"])
+@pytest.mark.parametrize("name", ["resnet50", "recommender", "llama"])
 def test_a_built_in_model_learns_the_same_with_either_library(name):
     for package in MODELS[name].packages:
         pytest.importorskip(package)

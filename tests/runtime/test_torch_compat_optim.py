@@ -61,12 +61,12 @@ def test_callers(flat):
     model, answers = nn.Linear(1, 1), []
     optimizer = torch.optim.SGD(model.parameters())
     optimizer.register_state_dict_pre_hook(
-        lambda _: answers.append(compat.called_for_nested_checkpoint())
+        lambda _: answers.append(compat.calling_checkpoint_layout())
     )
     optimizer.state_dict()
     options = StateDictOptions(flatten_optimizer_state_dict=flat)
     get_optimizer_state_dict(model, optimizer, options=options)
-    assert answers == [False, not flat]
+    assert answers == [None, "flat" if flat else "nested"]
     # The tests on two ranks cover the other answers.
     assert compat.running_ddp() is None
     assert compat.calling_zero_optimizer() is None

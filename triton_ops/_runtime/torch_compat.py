@@ -270,7 +270,7 @@ def local_shard(tensor: Any) -> Tensor:
     return shard.trigger_wait() if hasattr(shard, "trigger_wait") else shard
 
 
-def _callers_in(module_name: str) -> Iterator[dict[str, Any]]:
+def callers_in(module_name: str) -> Iterator[dict[str, Any]]:
     """The local variables of each call from that module that is under way, innermost first."""
     frame = inspect.currentframe()
     while frame:
@@ -281,15 +281,22 @@ def _callers_in(module_name: str) -> Iterator[dict[str, Any]]:
 
 def calling_zero_optimizer() -> tuple[Any, torch.device] | None:
     """The process group and device of the `ZeroRedundancyOptimizer` that is calling, if one is."""
-    for variables in _callers_in("torch.distributed.optim.zero_redundancy_optimizer"):
+    for variables in callers_in("torch.distributed.optim.zero_redundancy_optimizer"):
         if hasattr(owner := variables.get("self"), "_default_device"):
             return owner.process_group, owner._default_device  # type: ignore[union-attr]
     return None
 
 
-def called_for_nested_checkpoint() -> bool:
-    """Whether `torch.distributed.checkpoint` is calling, without `flatten_optimizer_state_dict`."""
-    return any(
-        "info" in variables and not variables["info"].flatten_optimizer_state_dict
-        for variables in _callers_in("torch.distributed.checkpoint.state_dict")
-    )
+def calling_checkpoint_layout() -> str | None:
+    """If `torch.distributed.checkpoint` is calling, whether it wants a "flat" or "nested" dict."""
+    for variables in callers_in("torch.distributed.checkpoint.state_dict"):
+        if "info" in variables:
+            return "flat" if variables["info"].flatten_optimizer_state_dict else "nested"
+    return None
+
+
+def fsdp_holds_gradients_back(module: Any) -> bool:
+    """Whether an FSDP2 module has been told to accumulate its gradients, and not reduce them."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(each and not (each.reduce_grads and each.all_reduce_grads) for each in groups)

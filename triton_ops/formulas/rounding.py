@@ -35,24 +35,29 @@ def stream_key(seed: tl.tensor, t: tl.tensor) -> tl.tensor:
 
 @torch_has(lambda x: x.view(torch.int32))
 @jit
-def _as_bits(x: tl.tensor) -> tl.tensor:
+def as_bits(x: tl.tensor) -> tl.tensor:
     return x.to(tl.int32, bitcast=True)
 
 
 @torch_has(lambda bits: bits.view(torch.float32))
 @jit
-def _as_float(bits: tl.tensor) -> tl.tensor:
+def as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
 @jit
-def stochastic_bfloat16(x: tl.tensor, bits: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
-    """One of x's two bfloat16 neighbours, x on average, from the DRAW-th draw of `bits`."""
-    x = x.to(tl.float32)
+def draw(bits: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
+    """The DRAW-th 16 random bits of an element, as int32."""
     if DRAW >= 4:  # 64 bits hold four draws.
         bits = random_bits(bits, bits * 0 + DRAW // 4)
-    noise = (bits >> (16 * (DRAW % 4))).to(tl.int32) & 0xFFFF
-    return tl.where(x == x, _as_float((_as_bits(x) + noise) & -0x10000), x)
+    return (bits >> (16 * (DRAW % 4))).to(tl.int32) & 0xFFFF
+
+
+@jit
+def stochastic_bfloat16(x: tl.tensor, bits: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
+    """One of x's two bfloat16 neighbours, x on average."""
+    x = x.to(tl.float32)
+    return tl.where(x == x, as_float((as_bits(x) + draw(bits, DRAW)) & -0x10000), x)
 
 
 @jit

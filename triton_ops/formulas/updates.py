@@ -91,6 +91,81 @@ def adamw(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -
 
 
 @jit
+def adam_coefficients(
+    t: tl.tensor,
+    lr: tl.tensor,
+    beta1: tl.tensor,
+    beta2: tl.tensor,
+    eps: tl.tensor,
+    decay: tl.tensor,
+) -> tl.tuple:
+    return adamw_coefficients(t, lr, beta1, beta2, eps, 0 * decay) + (decay,)
+
+
+@jit
+def adam(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
+    rate, beta1, rest1, beta2, rest2, eps, kept, decay = coefficients
+    return adamw(w, g + decay * w, state, (rate, beta1, rest1, beta2, rest2, eps, kept))
+
+
+@jit
+def sgd_coefficients(
+    t: tl.tensor,
+    lr: tl.tensor,
+    momentum: tl.tensor,
+    dampening: tl.tensor,
+    decay: tl.tensor,
+    nesterov: tl.tensor,
+) -> tl.tuple:
+    """The last two weigh the gradient and the buffer in the step."""
+    rest = tl.where(t == 1, 1.0, 1 - dampening)
+    return lr, decay, momentum, rest, nesterov, tl.where(nesterov == 0, 1.0, momentum)
+
+
+@jit
+def sgd(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
+    """With no momentum there is no state."""
+    lr, decay, momentum, rest, of_gradient, of_buffer = coefficients
+    g = g + decay * w
+    if len(state) == 0:
+        return w - lr * g, state
+    else:
+        buffer = momentum * state[0] + rest * g
+        return w - lr * (of_gradient * g + of_buffer * buffer), (buffer,)
+
+
+@jit
+def lion_coefficients(
+    t: tl.tensor, lr: tl.tensor, beta1: tl.tensor, beta2: tl.tensor, decay: tl.tensor
+) -> tl.tuple:
+    return lr, beta1, 1 - beta1, beta2, 1 - beta2, 1 - lr * decay
+
+
+@jit
+def lion(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
+    lr, beta1, rest1, beta2, rest2, kept = coefficients
+    blend = beta1 * state[0] + rest1 * g
+    # What is left is 0, or a NaN, which must not pass unnoticed.
+    sign = tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend))
+    return kept * w - lr * sign, (beta2 * state[0] + rest2 * g,)
+
+
+@jit
+def adagrad_coefficients(
+    t: tl.tensor, lr: tl.tensor, lr_decay: tl.tensor, eps: tl.tensor, decay: tl.tensor
+) -> tl.tuple:
+    return lr / (1 + (t - 1) * lr_decay), eps, decay
+
+
+@jit
+def adagrad(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
+    rate, eps, decay = coefficients
+    g = g + decay * w
+    n = state[0] + g * g
+    return w - rate * quotient(g, sqrt(n) + eps), (n,)
+
+
+@jit
 def adagrad_da_coefficients(t: tl.tensor, lr: tl.tensor, l1: tl.tensor, l2: tl.tensor) -> tl.tuple:
     return lr, lr * l1 * t, lr * l2 * t
 
@@ -122,11 +197,19 @@ def ftrl_coefficients(
 def _ftrl(
     raised: tl.constexpr, w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple
 ) -> tl.tuple:
+    """A third state is the anchor. z leaves it out, so that it holds under any learning rate."""
     per_lr, l1, l2, shrinkage, p = coefficients
     n = state[0] + g * g
-    scale = raised(n, p)
-    z = state[1] + g + shrinkage * w - (scale - raised(state[0], p)) * per_lr * w
-    return quotient(shrink(-z, l1), scale * per_lr + l2), (n, z)
+    scale, moved = raised(n, p), w
+    if len(state) == 3:
+        moved = w - state[2]
+    z = state[1] + g + shrinkage * w - (scale - raised(state[0], p)) * per_lr * moved
+    if len(state) == 3:
+        pull, stiffness = scale * per_lr * state[2] - z, scale * per_lr + l2
+        unpenalised = (stiffness == 0) & (l1 == 0)
+        return tl.where(unpenalised, state[2], quotient(shrink(pull, l1), stiffness)), (n, z)
+    else:
+        return quotient(shrink(-z, l1), scale * per_lr + l2), (n, z)
 
 
 @jit

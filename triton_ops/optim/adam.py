@@ -1,4 +1,4 @@
-"""The optimizers that PyTorch has too: `Adamax` and `AdamW`."""
+"""The optimizers with two moments: `Adam`, `AdamW` and `Adamax`."""
 
 from __future__ import annotations
 
@@ -7,53 +7,39 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 from torch.optim.adamax import adamax
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from triton_ops._runtime.torch_compat import called_for_nested_checkpoint
 from triton_ops.formulas import updates
 from triton_ops.kernels.engines.multi_tensor.batch import Entry
 from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
-from triton_ops.optim.base import FusedOptimizer
-from triton_ops.optim.compatibility import DECOUPLED, drop_our_keys
+from triton_ops.optim.compatibility import DECOUPLED
+from triton_ops.optim.namesake import Namesake, check_one_implementation
 from triton_ops.optim.options import Checks, Group, Options
-from triton_ops.optim.state import Slot, only_zero_gradients
+from triton_ops.optim.state import Slot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _ADAMAX = Rule(updates.adamax, updates.adamax_coefficients)
+_ADAM = Rule(updates.adam, updates.adam_coefficients)
 _ADAMW = Rule(updates.adamw, updates.adamw_coefficients)
-_ADAMAX_SLOTS = Slot("exp_avg"), Slot("exp_inf")
-_ADAMW_SLOTS = Slot("exp_avg"), Slot("exp_avg_sq"), Slot("max_exp_avg_sq")
+_ADAMAX_SLOTS = Slot("exp_avg"), Slot("exp_inf", signed=False)
+_ADAMW_SLOTS = (
+    Slot("exp_avg"),
+    Slot("exp_avg_sq", signed=False),
+    Slot("max_exp_avg_sq", signed=False),
+)
 
 
-class _AdamFamily(FusedOptimizer):
+class _AdamFamily(Namesake):
     _STEP_DTYPE = torch.float32
-    _TAKES_COMPLEX = True
+    _TAKES_8_BITS = True
     _RULE_KEYS: ClassVar[tuple[str, ...]] = ("betas", "eps", "weight_decay")
-    # What PyTorch's optimizer of the same name has in each group, and ours has no use for.
-    _PYTORCH_KEYS: ClassVar[Group] = {}
-    # Those of our keywords that PyTorch's has too.
-    _SHARED_KEYS: ClassVar[tuple[str, ...]] = ()
-
-    def state_dict(self) -> dict[str, Any]:
-        """As PyTorch's, with group keys that let distributed checkpoints move to and from it.
-
-        `torch.distributed.checkpoint.load` requires every key of the `state_dict` that it fills.
-        So one that is about to be filled holds only the keys that every checkpoint has.
-        """
-        checkpoint = super().state_dict()
-        to_be_filled = bool(self.state) and all(
-            only_zero_gradients(each, "exp_avg") for each in self.state.values()
-        )
-        for group in checkpoint["param_groups"]:
-            if called_for_nested_checkpoint():
-                drop_our_keys(group, only_defaults=not to_be_filled, keep=self._SHARED_KEYS)
-            if not to_be_filled:
-                group.update(self._PYTORCH_KEYS)
-        return checkpoint
+    _SHARED_KEYS: ClassVar[tuple[str, ...]] = ("capturable",)
+    _RUNNING_SUM = "exp_avg"
 
     def _check(self, group: Group, checks: Checks) -> None:
         checks.not_negative("epsilon value", group["eps"])
@@ -122,7 +108,7 @@ class AdamW(_AdamFamily):
 
     _RULE_KEYS = (*_AdamFamily._RULE_KEYS, "amsgrad")
     _PYTORCH_KEYS: ClassVar[Group] = {DECOUPLED: True}
-    _SHARED_KEYS = ("fused",)
+    _SHARED_KEYS = ("capturable", "fused")
 
     def __init__(
         self,
@@ -147,3 +133,57 @@ class AdamW(_AdamFamily):
 
     def _native(self, group: Group) -> Callable[[Sequence[Entry]], None] | None:
         return _functional(adamw, 3, group, amsgrad=group["amsgrad"]) if group["eps"] > 0 else None
+
+
+class Adam(_AdamFamily):
+    """`torch.optim.Adam` in one launch: `AdamW`, with the weight decay added to the gradient."""
+
+    _RULE_KEYS = AdamW._RULE_KEYS
+    _SHARED_KEYS = AdamW._SHARED_KEYS
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        own |= {"amsgrad": amsgrad, DECOUPLED: decoupled_weight_decay}
+        _refuse_as_pytorch_does(lr, betas, bool(foreach) and not options.get("capturable"))
+        check_one_implementation(foreach, options)
+        super().__init__(params, {**own, "foreach": foreach}, options)
+
+    def _slots(self, group: Group) -> tuple[Slot, ...]:
+        return _ADAMW_SLOTS[: 3 if group["amsgrad"] else 2]
+
+    def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
+        hyperparameters = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+        return _ADAMW if group[DECOUPLED] else _ADAM, hyperparameters
+
+    def _native(self, group: Group) -> Callable[[Sequence[Entry]], None] | None:
+        extras = {key: group[key] for key in ("amsgrad", DECOUPLED)}
+        return _functional(adam, 3, group, **extras) if group["eps"] > 0 else None
+
+    def _loaded_group(self, own: Group, saved: Group) -> Group:
+        # Of this package's checkpoints, only `AdamW`'s can lack the key.
+        ours = {DECOUPLED: True} if "rounding" in saved else {}
+        return super()._loaded_group(own, ours | saved)
+
+
+def _refuse_as_pytorch_does(lr: Any, betas: Any, only_numbers: bool) -> None:
+    """The kernels could run these, but the program would then not run on `torch.optim.Adam`."""
+    Checks(allow_sync=True).betas(betas)
+    if isinstance(betas[0], Tensor) != isinstance(betas[1], Tensor):
+        raise ValueError("betas must be either both floats or both Tensors")
+    for name, value in (("lr", lr), ("betas[0]", betas[0])):
+        if only_numbers and isinstance(value, Tensor):
+            raise ValueError(
+                f"{name} as a Tensor is not supported for capturable=False and foreach=True"
+            )

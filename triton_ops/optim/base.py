@@ -12,15 +12,24 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from triton_ops._runtime.backend import is_dtensor
 from triton_ops._runtime.devices import capturing
-from triton_ops._runtime.torch_compat import never_traced, outside_compiled_graphs, set_grad_enabled
+from triton_ops._runtime.torch_compat import (
+    calling_checkpoint_layout,
+    never_traced,
+    outside_compiled_graphs,
+    set_grad_enabled,
+)
 from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule, Scaling, Settings
 from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.optim import sharding
 from triton_ops.optim.compatibility import DECOUPLED, check_same_rule
+from triton_ops.optim.norm import Tally
 from triton_ops.optim.options import (
     DEFAULTS,
+    OPTIONAL_KEYS,
     Checks,
+    Conflict,
     Group,
     Options,
     check_parameter,
@@ -46,10 +55,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     # float32 stops counting at 2^24, and is for the rules whose checkpoints PyTorch must read.
     _STEP_DTYPE: ClassVar[torch.dtype] = torch.float64
     _TAKES_COMPLEX: ClassVar[bool] = False
+    _TAKES_8_BITS: ClassVar[bool] = False
     # The hyperparameters that every checkpoint of this rule has, PyTorch's included.
     _RULE_KEYS: ClassVar[tuple[str, ...]] = ()
+    # Those that only another rule's checkpoint has; and those that a group lacks unless set.
+    _FOREIGN_KEYS: ClassVar[tuple[str, ...]] = ()
+    _OPTIONAL_KEYS: ClassVar[tuple[str, ...]] = OPTIONAL_KEYS
 
-    #: The norm of the last step's gradients before clipping, if any group has `max_grad_norm`.
+    #: The norm of the last step's gradients before clipping, if any group clips.
     grad_norm: Tensor | None = None
     _in_backward: Driver | None = None
     _partition: sharding.Partition | None = None
@@ -62,7 +75,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise TypeError(
                 f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}"
             )
-        defaults = {**hyperparameters, **DEFAULTS, **options}
+        given = {**hyperparameters, **DEFAULTS, **options}
+        defaults = {k: v for k, v in given.items() if v is not None or k not in self._OPTIONAL_KEYS}
         self._check_group(defaults, _ALL_CHECKS)
         super().__init__(params, defaults)
         self._planner, self._lock = Planner(), threading.Lock()
@@ -102,6 +116,33 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
 
+    def state_dict(self) -> dict[str, Any]:
+        """As PyTorch's. State in 8 bits is decoded if it is sharded, or for a distributed save."""
+
+        def convert(_: object, checkpoint: dict[str, Any]) -> None:
+            state = checkpoint["state"]
+            for group, saved in zip(self.param_groups, checkpoint["param_groups"], strict=True):
+                for index in state.keys() & saved["params"]:
+                    held = state[index]
+                    state[index] = self._saved_state(group, held)
+                    if held and not state[index]:
+                        del state[index]
+
+        with self.register_state_dict_post_hook(convert, prepend=True):
+            return super().state_dict()
+
+    def _saved_state(self, group: Group, state: State) -> State:
+        """Blocks of codes belong to one shard, but floats can be split among any ranks."""
+        if group["state_dtype"] is not torch.int8:
+            return state
+        sharded, layout = any(map(is_dtensor, state.values())), calling_checkpoint_layout()
+        if sharded and layout == "flat":
+            raise Conflict(
+                f"{type(self).__name__}: sharded state in 8 bits is saved under other keys than it "
+                "has in memory; pass flatten_optimizer_state_dict=False"
+            )
+        return self._schema(group).decoded(state) if sharded or layout == "nested" else state
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As PyTorch's, but state keeps its dtype, and a mismatched checkpoint is refused."""
         loaded: dict[Any, State] = {}
@@ -134,20 +175,29 @@ class FusedOptimizer(torch.optim.Optimizer):
             return saved_groups, {}  # PyTorch says what is wrong.
         groups, state = [], {}
         for own, saved in zip(self.param_groups, saved_groups, strict=True):
-            # PyTorch's checkpoints lack our keywords, which then stay as they are.
-            group = {key: own[key] for key in self.defaults if key in own} | saved
-            group.pop(DECOUPLED, None)
+            group = self._loaded_group(own, saved)
             self._check_group(group, _ALL_CHECKS)
             groups.append(group)
             for parameter, index in zip(own["params"], saved["params"], strict=True):
                 self._check_parameter(group, parameter)
                 if index in saved_state:
-                    entry = saved_state.pop(index)
-                    state[parameter] = self._schema(group).loaded(
-                        type(self).__name__, parameter, entry
-                    )
-            check_same_rule(type(self).__name__, saved, self.defaults, self._RULE_KEYS)
+                    state[parameter] = self._loaded_state(group, parameter, saved_state.pop(index))
+            known = (*self.defaults, *self._OPTIONAL_KEYS)
+            check_same_rule(type(self).__name__, saved, known, self._RULE_KEYS, self._FOREIGN_KEYS)
         return groups, saved_state | state
+
+    def _loaded_group(self, own: Group, saved: Group) -> Group:
+        # PyTorch's checkpoints lack our keywords, which then stay as they are.
+        group = {key: own[key] for key in (*self.defaults, *OPTIONAL_KEYS) if key in own} | saved
+        if DECOUPLED not in self.defaults:
+            group.pop(DECOUPLED, None)
+        # Whether state is in 8 bits is this run's choice, and the checkpoint is converted.
+        if torch.int8 in (own["state_dtype"], group["state_dtype"]):
+            group["state_dtype"] = own["state_dtype"]
+        return group
+
+    def _loaded_state(self, group: Group, parameter: Tensor, saved: State) -> State:
+        return self._schema(group).loaded(type(self).__name__, parameter, saved)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -165,8 +215,13 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @never_traced
     def _step(self) -> None:
+        tally = None if self._in_backward is None else self._in_backward.before_step()
+        self._update(self._work(), tally)
         if self._in_backward is not None:
-            self._in_backward.before_step()
+            self._in_backward.after_step()
+
+    def _work(self) -> list[Work]:
+        """Every parameter that has a gradient."""
         work = []
         for group in self.param_groups:
             parameters = group["params"]
@@ -177,12 +232,20 @@ class FusedOptimizer(torch.optim.Optimizer):
                 ]
                 gradients = [g for g in gradients if g is not None]
             work.append((group, parameters, gradients))
-        self._update(work)
-        if self._in_backward is not None:
-            self._in_backward.after_step()
+        return work
 
-    def _update(self, work: Iterable[Work]) -> None:
-        """Check everything, and only then write anything."""
+    def _update(
+        self,
+        work: Iterable[Work],
+        tally: Tally | None = None,
+        *,
+        last: bool = True,
+        only_measure: bool = False,
+    ) -> None:
+        """Check everything, and only then write anything.
+
+        A step in several parts shares one `tally`, and the `last` part finds the norm.
+        """
         recording = torch.is_grad_enabled()
         # DDP calls `step_in_backward` from threads of its own.
         with self._lock:
@@ -190,10 +253,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             try:
                 new_state: dict[Tensor, State] = {}
                 jobs = [job for each in work for job in self._jobs(*each, new_state)]
-                scaling = self._scaling(jobs)
+                scaling = self._scaling(jobs, tally, last)
                 for parameter, state in new_state.items():
+                    self.state[parameter].clear()
                     self.state[parameter].update(state)
-                for job in jobs:
+                for job in () if only_measure else jobs:
                     job.run(scaling)
             finally:
                 set_grad_enabled(recording)
@@ -243,6 +307,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             settings,
             self._schema(group),
             group["differentiable"],
+            group.get("max_tensor_norm"),
             check,
             functools.partial(self._native_step, group, hyperparameters),
         )
@@ -262,24 +327,37 @@ class FusedOptimizer(torch.optim.Optimizer):
         kahan = group["rounding"] == "kahan" and self._rule(group)[0].reads_weights
         return Schema(self._slots(group), group["state_dtype"], self._STEP_DTYPE, kahan)
 
-    def _scaling(self, jobs: list[Job]) -> Scaling:
+    def _scaling(self, jobs: list[Job], tally: Tally | None, last: bool) -> Scaling:
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         found_inf = found_inf if isinstance(found_inf, Tensor) else None
-        for group in self.param_groups:
-            if group["max_grad_norm"] is not None:
-                break
-        else:
+        if tally is None and self._clips():
+            tally = Tally(tracked=True)
+        if tally is None or not tally.tracked or tally.known is not None:
+            return Scaling(loss_scale, found_inf, tally and tally.known)
+        tally.square_sums += [each for job in jobs for each in job.square_sums()]
+        if not last:
             return Scaling(loss_scale, found_inf)
-        sums = [each for job in jobs for each in job.square_sums()]
-        norm = sharding.total_of(sums, self._partition).sqrt()
+        norm = sharding.total_of(tally.square_sums, self._partition).sqrt()
         if loss_scale is not None:
             norm = norm / loss_scale.to(norm.device).reshape(())
         first = next((p for group in self.param_groups for p in group["params"]), norm)
         self.grad_norm = norm.detach().to(torch.promote_types(first.dtype, torch.float32).to_real())
+        tally.known = norm
         return Scaling(loss_scale, found_inf, norm)
+
+    def _clips(self) -> bool:
+        for group in self.param_groups:
+            if group["max_grad_norm"] is not None or group.get("max_tensor_norm") is not None:
+                return True
+        return False
 
     def _check_group(self, group: Group, checks: Checks) -> None:
         checks.options(group)
+        if group["state_dtype"] is torch.int8 and not self._TAKES_8_BITS:
+            raise Conflict(
+                f"{type(self).__name__} has no state in 8 bits, which AdamW, Adam, Adamax, SGD and "
+                "Lion have; use state_dtype=torch.bfloat16"
+            )
         self._check(group, checks)
 
     def _check_parameter(self, group: Group, parameter: Tensor) -> None:

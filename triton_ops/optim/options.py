@@ -13,7 +13,7 @@ from torch import Tensor
 Group = dict[str, Any]
 
 ROUNDINGS = ("nearest", "stochastic", "kahan")
-STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16)
+STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.int8)
 
 
 class Options(TypedDict, total=False):
@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     rounding: Literal["nearest", "stochastic", "kahan"]
     seed: int
     max_grad_norm: float | None
+    max_tensor_norm: float | None
 
 
 DEFAULTS: Options = {
@@ -36,7 +37,11 @@ DEFAULTS: Options = {
     "rounding": "nearest",
     "seed": 0,
     "max_grad_norm": None,
+    "max_tensor_norm": None,
 }
+# A group has these only if they are set. A distributed checkpoint must have every key of a group,
+# and those of release 0.1.0 lack them.
+OPTIONAL_KEYS = ("max_tensor_norm",)
 
 
 def spell_out_options(constructor: Any) -> None:
@@ -77,7 +82,7 @@ class Checks:
 
     def not_negative(self, label: str, value: Any) -> None:
         # Every step checks every group, so the usual case comes first.
-        if type(value) is not float or not 0 <= value < math.inf:
+        if type(value) not in (float, int) or not 0 <= value < math.inf:
             self.require(label, value, lambda x: 0 <= x < math.inf, "finite and at least 0")
 
     def betas(self, betas: Any) -> None:
@@ -103,7 +108,11 @@ class Checks:
             raise ValueError(f"Invalid seed: {seed!r}; it must be an int in [0, 2**64)")
         if group["max_grad_norm"] is not None:
             self.require("max_grad_norm", group["max_grad_norm"], lambda x: x > 0, "above 0")
+        if group.get("max_tensor_norm") is not None:
+            self.require("max_tensor_norm", group["max_tensor_norm"], lambda x: x > 0, "above 0")
         if group["differentiable"]:
+            if group["state_dtype"] is torch.int8:
+                raise Conflict("state in 8 bits has no derivative; leave `differentiable` out")
             if group["fused"]:
                 raise Conflict("`fused` does not support `differentiable`")
             if group["rounding"] != "nearest":
@@ -122,7 +131,10 @@ def check_parameter(optimizer: str, parameter: Tensor, group: Group, takes_compl
     """Refuse a parameter that the group's options cannot serve."""
     dtype = parameter.dtype
     if dtype.is_complex and not takes_complex:
-        raise Conflict(f"{optimizer} has no rule for {dtype} parameters; Adamax and AdamW do")
+        raise Conflict(
+            f"{optimizer} has no rule for {dtype} parameters; "
+            "SGD, Adagrad, Adam, Adamax and AdamW do"
+        )
     if dtype.is_complex and group["state_dtype"] is not None:
         raise Conflict(
             f"{optimizer}: the state of a {dtype} parameter is complex; leave state_dtype out"

@@ -13,7 +13,7 @@ from triton_ops._runtime.torch_compat import local_shard
 from triton_ops.formulas import updates
 from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
 from triton_ops.optim.base import FusedOptimizer
-from triton_ops.optim.options import Checks, Group, Options
+from triton_ops.optim.options import OPTIONAL_KEYS, Checks, Group, Options
 from triton_ops.optim.planning import Job
 from triton_ops.optim.state import Slot, State, only_zero_gradients
 
@@ -34,39 +34,14 @@ class _Penalised(FusedOptimizer):
             checks.not_negative(key, group[key])
 
 
-def _penalties(lr: float | Tensor, l1: float, l2: float, initial: float) -> Group:
-    return {"lr": lr, "l1": l1, "l2": l2, "initial_accumulator_value": initial}
+class _Anchorable(_Penalised):
+    """A rule that makes the weights from its state. With `anchor`, that holds the first weights."""
 
+    # The state that any gradient moves from 0.
+    _RUNNING_SUM: ClassVar[str]
 
-def _square_sum(group: Group) -> Slot:
-    return Slot("square_sum", float(group["initial_accumulator_value"]))
-
-
-class AdagradDA(_Penalised):
-    """Adagrad with dual averaging.
-
-    S ← S + g,  n ← n + g²,  w ← −lr·shrink(S − √n·w₀/lr, l1·t) / (l2·t·lr + √n)
-
-    By default w₀ = 0, as in TensorFlow: **the first step discards the initial weights**, which
-    suits linear models. `anchor=True` keeps them as w₀, for deep and pretrained models.
-    """
-
-    _RULE_KEYS = (*_Penalised._RULE_KEYS, "anchor")
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        l1: float = 0.0,
-        l2: float = 0.0,
-        initial_accumulator_value: float = 0.1,
-        *,
-        anchor: bool = False,
-        foreach: bool | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        own = _penalties(lr, l1, l2, initial_accumulator_value)
-        super().__init__(params, own | {"anchor": anchor, "foreach": foreach}, options)
+    def __init__(self, params: ParamsT, hyperparameters: Group, options: Options) -> None:
+        super().__init__(params, hyperparameters, options)
         # For each parameter that has been stepped, by id, whether its anchor is settled.
         self._anchored: dict[int, bool] = {}
 
@@ -82,7 +57,7 @@ class AdagradDA(_Penalised):
         new_state: dict[Tensor, State],
     ) -> list[Job]:
         jobs = super()._jobs(group, parameters, gradients, new_state)
-        if group["anchor"] and not all(map(self._anchored.get, map(id, parameters))):
+        if group.get("anchor") and not all(map(self._anchored.get, map(id, parameters))):
             for parameter in parameters:
                 self._follow_weights(parameter, self.state.get(parameter, {}), group["lr"])
         return jobs
@@ -91,32 +66,75 @@ class AdagradDA(_Penalised):
         """Until a step moves the weights, the anchor follows them, since they may yet be loaded."""
         settled = self._anchored.get(id(parameter))
         if settled is None and "anchor" in state:  # The state was loaded.
-            settled = capturing(parameter.device) or not only_zero_gradients(state, "gradient_sum")
+            settled = capturing(parameter.device) or not only_zero_gradients(
+                state, self._RUNNING_SUM
+            )
         if not settled and "anchor" in state:
             local_shard(state["anchor"]).detach().copy_(local_shard(parameter).detach())
         # A learning rate on a GPU cannot be read without synchronising.
         unknown = isinstance(lr, Tensor) and not lr.is_cpu
         self._anchored[id(parameter)] = settled or unknown or bool(lr != 0)
 
+
+def _with_anchor(group: Group, *slots: Slot) -> tuple[Slot, ...]:
+    return (*slots, Slot("anchor", initial=None)) if group.get("anchor") else slots
+
+
+def _penalties(lr: float | Tensor, l1: float, l2: float, initial: float) -> Group:
+    return {"lr": lr, "l1": l1, "l2": l2, "initial_accumulator_value": initial}
+
+
+def _square_sum(group: Group) -> Slot:
+    return Slot("square_sum", float(group["initial_accumulator_value"]))
+
+
+class AdagradDA(_Anchorable):
+    """Adagrad with dual averaging.
+
+    S ← S + g,  n ← n + g²,  w ← −lr·shrink(S − √n·w₀/lr, l1·t) / (l2·t·lr + √n)
+
+    By default w₀ = 0, as in TensorFlow: **the first step discards the initial weights**, which
+    suits linear models. `anchor=True` keeps them as w₀, for deep and pretrained models.
+    """
+
+    _RULE_KEYS = (*_Penalised._RULE_KEYS, "anchor")
+    _RUNNING_SUM = "gradient_sum"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        initial_accumulator_value: float = 0.1,
+        *,
+        anchor: bool = False,
+        foreach: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        own = _penalties(lr, l1, l2, initial_accumulator_value)
+        super().__init__(params, own | {"anchor": anchor, "foreach": foreach}, options)
+
     def _slots(self, group: Group) -> tuple[Slot, ...]:
-        sums = (Slot("gradient_sum"), _square_sum(group))
-        return (*sums, Slot("anchor", initial=None)) if group["anchor"] else sums
+        return _with_anchor(group, Slot("gradient_sum"), _square_sum(group))
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
         return _ADAGRAD_DA, (group["lr"], group["l1"], group["l2"])
 
 
-class Ftrl(_Penalised):
+class Ftrl(_Anchorable):
     """Follow the regularised leader (McMahan et al., 2013), with p = −lr_power.
 
-    n′ = n + g²,  z ← z + g + 2·l2_shrinkage·w − (n′ᵖ − nᵖ)·w/lr,
-    w ← −shrink(z, l1) / (n′ᵖ/lr + 2·l2)
+    n′ = n + g²,  z ← z + g + 2·l2_shrinkage·w − (n′ᵖ − nᵖ)·(w − w₀)/lr,
+    w ← shrink(n′ᵖ·w₀/lr − z, l1) / (n′ᵖ/lr + 2·l2)
 
-    The weights are made afresh from z, so **the first step all but discards the initial weights**.
-    That suits linear models, and stops a deep one from training.
+    By default w₀ = 0: **the first step all but discards the initial weights**, which suits linear
+    models. `anchor=True` keeps them as w₀, for deep and pretrained models.
     """
 
     _RULE_KEYS = (*_Penalised._RULE_KEYS, "lr_power")
+    _OPTIONAL_KEYS = (*OPTIONAL_KEYS, "anchor")
+    _RUNNING_SUM = "linear"
 
     def __init__(
         self,
@@ -128,15 +146,13 @@ class Ftrl(_Penalised):
         *,
         lr_power: float = -0.5,
         l2_shrinkage: float = 0.0,
+        anchor: bool = False,
         foreach: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
         own = _penalties(lr, l1, l2, initial_accumulator_value)
-        super().__init__(
-            params,
-            own | {"lr_power": lr_power, "l2_shrinkage": l2_shrinkage, "foreach": foreach},
-            options,
-        )
+        own |= {"lr_power": lr_power, "l2_shrinkage": l2_shrinkage, "anchor": anchor or None}
+        super().__init__(params, own | {"foreach": foreach}, options)
 
     def _check(self, group: Group, checks: Checks) -> None:
         super()._check(group, checks)
@@ -144,7 +160,7 @@ class Ftrl(_Penalised):
         checks.require("lr_power", group["lr_power"], lambda x: -math.inf < x <= 0, "at most 0")
 
     def _slots(self, group: Group) -> tuple[Slot, ...]:
-        return _square_sum(group), Slot("linear")
+        return _with_anchor(group, _square_sum(group), Slot("linear"))
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
         power = group["lr_power"]

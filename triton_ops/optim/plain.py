@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from triton_ops.formulas import rounding, updates
+from triton_ops.formulas.codes import BLOCK
 from triton_ops.formulas.on_torch import on_torch
 from triton_ops.kernels.engines.multi_tensor.batch import Entry, Placement, arithmetic_dtype
 from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
+from triton_ops.optim import eight_bit
 
 # The most elements in a slice, which bounds the temporaries. A GPU needs more to hide its launches.
 _CPU_SLICE, _GPU_SLICE = 2**16, 2**22
 
 
-def _slice_indices(tensor: Tensor) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut the tensor into slices, along its leading axes."""
+def _slice_indices(tensor: Tensor, block: int = 1) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut the tensor along its leading axes, and only between whole blocks."""
     limit = _CPU_SLICE if tensor.is_cpu else _GPU_SLICE
     if tensor.numel() <= limit or tensor.is_meta:
         yield ()
         return
-    count = max(limit // tensor[0].numel(), 1)
-    inner = list(_slice_indices(tensor[0]))
+    fewest = block // math.gcd(block, tensor[0].numel())
+    count = max(limit // tensor[0].numel() // fewest, 1) * fewest
+    inner = list(_slice_indices(tensor[0], block)) if fewest == 1 else [()]
     for start in range(0, len(tensor), count):
         yield from ((slice(start, start + count), *rest) for rest in inner)
 
@@ -33,21 +37,26 @@ def slices(entry: Entry) -> list[Entry]:
     """The entry in slices. Each counts its own step, so all but the last have a copy of it."""
     if entry.gradient.is_sparse or torch.is_grad_enabled():
         return [entry]
-    indices = list(_slice_indices(entry.gradient))
+    indices = list(_slice_indices(entry.gradient, BLOCK if entry.scales else 1))
     if len(indices) == 1:
         return [entry]
     first, strides = entry.placement
-    return [
-        Entry(
-            [operand[index] for operand in entry.operands],
-            entry.gradient[index],
-            entry.step if index is indices[-1] else entry.step.clone(),
-            Placement(
-                first + sum(i.start * s for i, s in zip(index, strides, strict=False)), strides
-            ),
+
+    def offset(index: tuple[slice, ...], strides: Sequence[int]) -> int:
+        return sum(each.start * stride for each, stride in zip(index, strides, strict=False))
+
+    def part(index: tuple[slice, ...]) -> Entry:
+        gradient = entry.gradient[index]
+        start = offset(index, entry.operands[1].stride()) // BLOCK if entry.scales else 0
+        return entry._replace(
+            operands=[operand[index] for operand in entry.operands],
+            gradient=gradient,
+            step=entry.step if index is indices[-1] else entry.step.clone(),
+            placement=Placement(first + offset(index, strides), strides),
+            scales=[each[start:][: eight_bit.scale_count(gradient)] for each in entry.scales],
         )
-        for index in indices
-    ]
+
+    return list(map(part, indices))
 
 
 def square_sum(gradient: Tensor) -> Tensor:
@@ -69,7 +78,7 @@ def update(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: bool) -
 
 
 def _update_slice(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: bool) -> None:
-    operands, g, step, _ = entry
+    operands, g, step, _, scales, signed = entry
     compute = arithmetic_dtype(operands)
     rows: Any = ...
     if g.is_sparse:
@@ -89,10 +98,16 @@ def _update_slice(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: 
         factor = factor * on_torch(updates.clip_factor)(
             scalar(scaling.grad_norm), settings.max_grad_norm
         )
+    if scaling.tensor_clip is not None:
+        square_sum, limit = scaling.tensor_clip
+        own_norm = scalar(square_sum).sqrt() * factor.abs()
+        factor = factor * on_torch(updates.clip_factor)(own_norm, limit)
     coefficients = on_torch(settings.rule.coefficients)(t, *hyperparameters)
 
     # Autograd must keep the old values, which are about to be overwritten.
     w, *state = (each[rows].to(compute, copy=torch.is_grad_enabled()) for each in operands)
+    for i, own in enumerate(scales):
+        state[i] = eight_bit.decode(operands[i + 1], own, signed[i]).to(compute)
     if kahan:
         w = on_torch(rounding.compensated)(w, state.pop(), operands[0].dtype)
     g = g.to(compute) * factor.to(compute)
@@ -104,15 +119,15 @@ def _update_slice(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: 
     moving = live
     if not torch.is_grad_enabled():
         moving = (hyperparameters[0] != 0) & (True if live is None else live)
-    bits = _random_bits(entry, settings.seed, t, rows) if settings.stochastic else None
+    bits = _random_bits(entry, settings.seed, t, rows) if settings.stochastic or scales else None
 
     def write(i: int, value: Tensor, condition: Tensor | None) -> None:
-        if bits is not None and operands[i].dtype == torch.bfloat16:
+        if operands[i].dtype == torch.int8:
+            value, scale = eight_bit.encode(value, on_torch(rounding.draw)(bits, i), signed[i - 1])
+            scales[i - 1].copy_(_chosen(condition, scale, scales[i - 1], ...))
+        elif settings.stochastic and operands[i].dtype == torch.bfloat16:
             value = on_torch(rounding.stochastic_bfloat16)(value, bits, i)
-        value = value.to(operands[i].dtype)
-        if condition is not None and not (condition.is_cpu and condition):
-            value = torch.where(condition.to(value.device), value, operands[i][rows])
-        operands[i][rows] = value
+        operands[i][rows] = _chosen(condition, value.to(operands[i].dtype), operands[i], rows)
 
     for i, value in enumerate(updated, start=1):
         write(i, value, live)
@@ -120,6 +135,12 @@ def _update_slice(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: 
     if kahan:
         write(-1, on_torch(rounding.rounding_error)(weights, operands[0].dtype), moving)
     step.add_(1 if live is None else live)
+
+
+def _chosen(condition: Tensor | None, new: Tensor, old: Tensor, rows: Any) -> Tensor:
+    if condition is None or (condition.is_cpu and condition):
+        return new
+    return torch.where(condition.to(new.device), new, old[rows])
 
 
 def _random_bits(entry: Entry, seed: int, t: Tensor, rows: Any) -> Tensor:

@@ -19,12 +19,14 @@ from triton_ops._runtime.torch_compat import local_shard
 from triton_ops.kernels.engines.multi_tensor.batch import Batch, Entry
 from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
 from triton_ops.optim import plain
+from triton_ops.optim.eight_bit import codes_key, scales_key
 from triton_ops.optim.guards import guard
 from triton_ops.optim.sharding import (
     ShardGroups,
     placed_like,
     placement_of,
     shard_groups_of,
+    summed_over_shards,
 )
 from triton_ops.optim.state import COMPENSATION, COMPLEX, Schema, State
 
@@ -50,6 +52,7 @@ class Request(NamedTuple):
     settings: Settings
     schema: Schema
     differentiable: bool
+    max_tensor_norm: float | None
     check: Callable[[Tensor], None]
     native: Callable[[], Native | None]
 
@@ -113,7 +116,7 @@ class Planner:
         plan = self._plans.get(tensors.key)
         if plan is None or not plan.is_valid(tensors.everything):
             return None
-        return _DenseJob(request, plan.parts, tensors, parameters, states)
+        return _DenseJob(request, plan.parts, tensors, parameters, states, [])
 
     def new_job(
         self,
@@ -137,7 +140,7 @@ class Planner:
             self._captured.append(plan)
         else:
             self._remember(tensors.key, plan, len(state) + len(new_state))
-        return _DenseJob(request, parts, tensors, parameters, states)
+        return _DenseJob(request, parts, tensors, parameters, states, [])
 
     def _remember(self, key: tuple[Any, ...], plan: _Plan, parameters: int) -> None:
         """Keep enough for a few patterns of missing gradients, and drop the oldest."""
@@ -196,7 +199,9 @@ def entry_of(schema: Schema, parameter: Tensor, gradient: Any, state: State) -> 
 
     operands = [real(parameter), *(real(state[key]) for key in schema.keys(parameter))]
     gradient = gradient if gradient is None else real(gradient)
-    return Entry(operands, gradient, state["step"], placement_of(parameter))
+    scales = [state[scales_key(slot.key)] for slot in schema.coded]
+    signed = tuple(slot.signed for slot in schema.coded)
+    return Entry(operands, gradient, state["step"], placement_of(parameter), scales, signed)
 
 
 def _gather_tensors(
@@ -208,7 +213,11 @@ def _gather_tensors(
 ) -> _Tensors:
     schema, written = request.schema, parameters.copy()
     for slot in schema.slots:
-        written += map(itemgetter(slot.key), states)
+        if schema.dtype is torch.int8:
+            written += map(itemgetter(codes_key(slot.key)), states)
+            written += map(itemgetter(scales_key(slot.key)), states)
+        else:
+            written += map(itemgetter(slot.key), states)
     if schema.kahan:
         written += [state[COMPENSATION] for state in states if COMPENSATION in state]
     if wrapped:
@@ -231,7 +240,7 @@ def _split_into_parts(
     entries = [
         entry_of(request.schema, *each) for each in zip(parameters, gradients, states, strict=True)
     ]
-    for i, (operands, gradient, step, _) in enumerate(entries):
+    for i, (operands, gradient, step, *_) in enumerate(entries):
         # Parameters that share memory are updated in turn, as PyTorch does, or they would race.
         address = operands[0].data_ptr() if gradient.numel() and not gradient.is_meta else -1 - i
         dtypes = tuple(t.dtype for t in (*operands, gradient, step))
@@ -277,22 +286,30 @@ class _DenseJob(NamedTuple):
     tensors: _Tensors
     parameters: list[Tensor]
     states: list[State]
+    # Of this rank's gradients in each part, once they have been found.
+    found_sums: list[Tensor]
 
     def square_sums(self) -> Iterator[tuple[ShardGroups, Tensor]]:
-        for part in self.parts:
+        for part, sums in zip(self.parts, self._sums(), strict=True):
+            yield part.shard_groups, sums.sum() if sums.dim() else sums
+
+    def _sums(self) -> list[Tensor]:
+        """Under `max_tensor_norm` or on the plain path, a part has one for each gradient."""
+        each, everything = self.request.max_tensor_norm is not None, self.tensors.everything
+        for part in self.parts[len(self.found_sums) :]:
             if part.batch:
-                yield (
-                    part.shard_groups,
-                    self._batch_with_gradients(part).square_sum(self.tensors.everything),
-                )
+                sums = self._batch_with_gradients(part).square_sum(everything, each=each)
             else:
-                yield from (
-                    (part.shard_groups, plain.square_sum(e.gradient)) for e in self._entries(part)
-                )
+                sums = torch.stack([plain.square_sum(e.gradient) for e in self._entries(part)])
+            self.found_sums.append(sums)
+        return self.found_sums
 
     def run(self, scaling: Scaling) -> None:
-        tensors, launched = self.tensors, False
-        for part in self.parts:
+        tensors, launched, limit = self.tensors, False, self.request.max_tensor_norm
+        for i, part in enumerate(self.parts):
+            if limit is not None:
+                sums = summed_over_shards(self._sums()[i], part.shard_groups)
+                scaling = scaling._replace(tensor_clip=(sums, float(limit)))
             if part.batch:
                 self._batch_with_gradients(part).update(
                     self.request.settings, scaling, tensors.everything
@@ -328,5 +345,6 @@ class _DenseJob(NamedTuple):
             native([part for entry in entries for part in plain.slices(entry)])
             return
         kahan = COMPENSATION in request.schema.keys(self.parameters[part.indices[0]])
-        for entry in entries:
-            plain.update(entry, request.settings, scaling, kahan=kahan)
+        for i, entry in enumerate(entries):
+            clip = scaling.tensor_clip and (scaling.tensor_clip[0][i], scaling.tensor_clip[1])
+            plain.update(entry, request.settings, scaling._replace(tensor_clip=clip), kahan=kahan)

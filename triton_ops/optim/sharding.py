@@ -75,14 +75,16 @@ def total_of(sums: list[tuple[ShardGroups, Tensor]], partition: Partition | None
         by_groups[shard_groups] = (
             by_groups[shard_groups] + value if shard_groups in by_groups else value
         )
-    for shard_groups, value in by_groups.items():
-        for group in shard_groups:
-            _all_reduce(value, group)
-    first, *others = by_groups.values() or [torch.zeros((), dtype=torch.float64, device=device)]
-    total = sum(others, first)
-    if partition:
-        _all_reduce(total, partition.group)
-    return total
+    totals = [summed_over_shards(value, groups) for groups, value in by_groups.items()]
+    first, *others = totals or [torch.zeros((), dtype=torch.float64, device=device)]
+    return summed_over_shards(sum(others, first), (partition.group,) if partition else ())
+
+
+def summed_over_shards(values: Tensor, shard_groups: ShardGroups) -> Tensor:
+    values = values.clone() if shard_groups else values
+    for group in shard_groups:
+        _all_reduce(values, group)
+    return values
 
 
 def _all_reduce(value: Tensor, group: Any) -> None:

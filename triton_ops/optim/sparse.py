@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from triton_ops._runtime.torch_compat import (
 )
 from triton_ops.kernels.engines.multi_tensor import sparse as rows
 from triton_ops.kernels.engines.multi_tensor.batch import Entry
-from triton_ops.kernels.engines.multi_tensor.settings import Scaling, Settings
+from triton_ops.kernels.engines.multi_tensor.settings import Scaling
 from triton_ops.kernels.engines.segments import RowGradients
 from triton_ops.kernels.engines.segments.consumers import padding_row
 from triton_ops.optim import plain
@@ -38,6 +39,11 @@ def sparse_job(
     if is_dtensor(parameter) or parameter.is_complex():
         kind = "complex" if parameter.is_complex() else "sharded"
         raise NotImplementedError(f"{name}: a {kind} parameter cannot take a sparse gradient")
+    if request.schema.coded:
+        raise NotImplementedError(
+            f"{name}: state in 8 bits cannot take a sparse gradient, since its blocks span rows; "
+            "put the parameter in a group with state_dtype=None or torch.bfloat16"
+        )
     own = checked_state(
         request, parameter, gradient if isinstance(gradient, Tensor) else None, state, new_state
     )
@@ -50,12 +56,12 @@ def sparse_job(
         row_gradients = gradient
     kahan = COMPENSATION in request.schema.keys(parameter)
     if takes_kernels(request, entry.operands):
-        return _SparseJob(entry, row_gradients, request.settings, kahan)
+        return _SparseJob(entry, row_gradients, request, kahan)
     if not isinstance(gradient, Tensor) or (
         gradient.sparse_dim() == 1 and padding_row(parameter) is not None
     ):
         gradient = _as_coo(row_gradients, parameter)
-    return _SparseJob(entry._replace(gradient=gradient), None, request.settings, kahan)
+    return _SparseJob(entry._replace(gradient=gradient), None, request, kahan)
 
 
 def _as_coo(gradients: RowGradients, table: Tensor) -> Tensor:
@@ -88,27 +94,29 @@ def rows_of(gradient: Tensor, padding: int | None = None) -> RowGradients:
     return RowGradients(numbers, values, math.prod(sizes))
 
 
-class _SparseJob(NamedTuple):
+@dataclasses.dataclass
+class _SparseJob:
     entry: Entry
     # None on the plain path.
     row_gradients: RowGradients | None
-    settings: Settings
+    request: Request
     kahan: bool
 
+    @functools.cached_property
+    def _square_sum(self) -> Tensor:
+        if self.row_gradients is None:
+            return plain.square_sum(self.entry.gradient)
+        return rows.square_sum(self.row_gradients)
+
     def square_sums(self) -> Iterator[tuple[ShardGroups, Tensor]]:
-        row_gradients = self.row_gradients
-        yield (
-            (),
-            plain.square_sum(self.entry.gradient)
-            if row_gradients is None
-            else rows.square_sum(row_gradients),
-        )
+        yield (), self._square_sum
 
     def run(self, scaling: Scaling) -> None:
+        settings, limit = self.request.settings, self.request.max_tensor_norm
+        if limit is not None:
+            scaling = scaling._replace(tensor_clip=(self._square_sum, float(limit)))
         if self.row_gradients is None:
-            plain.update(self.entry, self.settings, scaling, kahan=self.kahan)
+            plain.update(self.entry, settings, scaling, kahan=self.kahan)
         else:
-            rows.update_rows(
-                self.entry, self.row_gradients, self.settings, scaling, kahan=self.kahan
-            )
+            rows.update_rows(self.entry, self.row_gradients, settings, scaling, kahan=self.kahan)
             torch.autograd.graph.increment_version(self.entry.operands)

@@ -1,4 +1,4 @@
-"""A parameter's state: made, checked, and taken from a checkpoint."""
+"""A parameter's state: made, checked, converted, and taken from a checkpoint."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.backend import is_dtensor
 from triton_ops._runtime.checks import check_dtype, check_tensor
 from triton_ops._runtime.dtypes import FLOATS, compute_dtype
 from triton_ops._runtime.torch_compat import local_shard
+from triton_ops.optim import eight_bit
+from triton_ops.optim.eight_bit import codes_key, scales_key
 from triton_ops.optim.sharding import placed_like
 
 State = dict[str, Any]
@@ -20,10 +23,14 @@ COMPLEX = (torch.complex128, torch.complex64)
 
 
 class Slot(NamedTuple):
-    """One tensor of state. With no `initial` value, it starts as an exact copy of the weights."""
+    """One tensor of state. With no `initial` value, it starts as an exact copy of the weights.
+
+    One that is not `signed` is never negative, which gives its 8-bit codes another bit.
+    """
 
     key: str
     initial: float | None = 0.0
+    signed: bool = True
 
 
 class Schema(NamedTuple):
@@ -34,44 +41,95 @@ class Schema(NamedTuple):
     step_dtype: torch.dtype
     kahan: bool
 
+    @property
+    def coded(self) -> tuple[Slot, ...]:
+        """The slots that are kept in 8 bits."""
+        return self.slots if self.dtype is torch.int8 else ()
+
     def keys(self, parameter: Tensor) -> list[str]:
+        """Of the tensors that have the parameter's shape."""
         compensated = self.kahan and parameter.dtype.itemsize == 2
-        return [slot.key for slot in self.slots] + [COMPENSATION] * compensated
+        own = [codes_key(slot.key) for slot in self.coded] or [slot.key for slot in self.slots]
+        return own + [COMPENSATION] * compensated
 
     def completed(self, optimizer: str, parameter: Tensor, state: State) -> State:
         """A checked copy of the dict, with all that a step needs."""
         state = dict(state)
         state["step"] = self._step(optimizer, parameter, state.get("step", 0))
-        initial = {COMPENSATION: 0.0, **dict(self.slots)}
-        for key in self.keys(parameter):
-            if key in state:
-                _check_like(optimizer, key, state[key], parameter)
-                state[key] = placed_like(state[key], parameter).to(parameter.device)
-            elif (value := initial[key]) is None:
+        compensation = [Slot(COMPENSATION)] * (COMPENSATION in self.keys(parameter))
+        for slot in (*self.slots, *compensation):
+            self._convert(optimizer, slot, parameter, state)
+            key, initial, _ = slot
+            if slot in self.coded:
+                if codes_key(key) not in state:
+                    state[codes_key(key)], state[scales_key(key)] = eight_bit.zeros(parameter)
+            elif key in state:
+                state[key] = state[key].to(parameter.device)
+            elif initial is None:
                 state[key] = parameter.detach().clone()
             else:
-                state[key] = torch.full_like(parameter, value, dtype=self._dtype(key, parameter))
+                value = complex(initial, initial) if parameter.is_complex() else initial
+                state[key] = torch.full_like(parameter, value, dtype=self._dtype(slot, parameter))
         return state
 
     def loaded(self, optimizer: str, parameter: Tensor, saved: Mapping[str, Any]) -> State:
-        """A copy of a checkpoint's state, laid out as the parameter is, and never narrowed."""
+        """A copy of a checkpoint's state, laid out as the parameter is. Floats are not narrowed."""
         if not saved:
             return {}
-        if missing := [key for key in ("step", *dict(self.slots)) if key not in saved]:
+        if missing := [key for key in ("step", *self._names()) if not has(saved, key)]:
             raise ValueError(
                 f"{optimizer}: the checkpoint's state lacks {', '.join(missing)} and has "
-                f"{', '.join(saved)}; was it saved by another optimizer?"
+                f"{', '.join(saved)}; was it saved by another optimizer, or by a later release?"
             )
         state = dict(saved, step=self._step(optimizer, parameter, saved["step"]).clone())
-        for key in {*dict(self.slots), COMPENSATION} & saved.keys():
-            _check_like(optimizer, key, saved[key], parameter)
-            dtype = torch.promote_types(saved[key].dtype, self._dtype(key, parameter))
-            state[key] = torch.empty_like(parameter, dtype=dtype)
-            local_shard(state[key]).copy_(local_shard(placed_like(saved[key].detach(), parameter)))
+        for slot in (*self.slots, *[Slot(COMPENSATION)] * (COMPENSATION in saved)):
+            self._convert(optimizer, slot, parameter, state)
+            if slot in self.coded:
+                for key in (codes_key(slot.key), scales_key(slot.key)):
+                    state[key] = state[key].clone()
+            else:
+                values = state[slot.key].detach()
+                dtype = torch.promote_types(values.dtype, self._dtype(slot, parameter))
+                state[slot.key] = torch.empty_like(parameter, dtype=dtype)
+                local_shard(state[slot.key]).copy_(local_shard(values))
         return state
 
-    def _dtype(self, key: str, parameter: Tensor) -> torch.dtype:
-        if key == COMPENSATION or dict(self.slots)[key] is None:
+    def decoded(self, state: State) -> State:
+        """A copy of the dict with any codes as bfloat16, which holds them exactly."""
+        state = dict(state)
+        for key, _, signed in self.slots:
+            if codes_key(key) in state:
+                pair = state.pop(codes_key(key)), state.pop(scales_key(key))
+                state[key] = eight_bit.as_floats(*pair, signed, torch.bfloat16)
+        return state
+
+    def _names(self) -> list[str]:
+        return [slot.key for slot in self.slots]
+
+    def _convert(self, optimizer: str, slot: Slot, parameter: Tensor, state: State) -> None:
+        """Check a slot that the state has, shard it as the parameter is, and code or decode it."""
+        key, names = slot.key, (codes_key(slot.key), scales_key(slot.key))
+        if names[0] in state and key not in state:
+            codes, scales = (state.pop(name, None) for name in names)
+            _check_codes(optimizer, key, codes, scales, parameter)
+            if slot in self.coded and _placements(codes) == _placements(parameter):
+                device = local_shard(parameter).device
+                state[names[0]] = codes.to(parameter.device).contiguous()
+                state[names[1]] = scales.to(device).contiguous()
+                return
+            dtype = torch.bfloat16 if slot in self.coded else self._dtype(slot, parameter)
+            values = eight_bit.as_floats(codes, scales, slot.signed, dtype)
+            state[key] = torch.empty_like(parameter, dtype=dtype)
+            local_shard(state[key]).copy_(local_shard(placed_like(values, parameter)))
+        if key in state:
+            _check_like(optimizer, key, state[key], parameter)
+            state[key] = placed_like(state[key], parameter)
+            if slot in self.coded:
+                pair = eight_bit.as_codes(state.pop(key), parameter, slot.signed)
+                state.update(zip(names, pair, strict=True))
+
+    def _dtype(self, slot: Slot, parameter: Tensor) -> torch.dtype:
+        if slot.key == COMPENSATION or slot.initial is None:
             return parameter.dtype
         return self.dtype or compute_dtype(parameter.dtype)
 
@@ -88,22 +146,47 @@ class Schema(NamedTuple):
         return step.reshape(()) if step.dim() else step
 
 
+def has(state: Mapping[str, Any], key: str) -> bool:
+    """Whether the state has this slot, as floats or as codes."""
+    return key in state or codes_key(key) in state
+
+
 def only_zero_gradients(state: State, running_sum: str) -> bool:
     """Whether the state has seen at most one gradient, of zeros.
 
     `torch.distributed.checkpoint` takes such a step, at lr = 0, to make the state that it fills.
     """
-    if not isinstance(state, dict) or not {running_sum, "step"} <= state.keys():
+    if not isinstance(state, dict) or not has(state, running_sum) or "step" not in state:
         return True
-    total = local_shard(state[running_sum])
+    total = local_shard(state.get(running_sum, state.get(codes_key(running_sum))))
     return not total.is_meta and float(state["step"]) <= 1 and not total.any()
+
+
+def _placements(tensor: Any) -> Any:
+    return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
+
+
+def _check_shape(optimizer: str, key: str, value: Tensor, parameter: Tensor) -> None:
+    if value.shape != parameter.shape:
+        raise ValueError(
+            f"{optimizer}: {key} has shape {tuple(value.shape)}, "
+            f"but its parameter has shape {tuple(parameter.shape)}"
+        )
 
 
 def _check_like(optimizer: str, key: str, value: Any, parameter: Tensor) -> None:
     check_tensor(optimizer, key, value)
     check_dtype(optimizer, key, value.dtype, COMPLEX if parameter.is_complex() else FLOATS)
-    if value.shape != parameter.shape:
+    _check_shape(optimizer, key, value, parameter)
+
+
+def _check_codes(optimizer: str, key: str, codes: Any, scales: Any, parameter: Tensor) -> None:
+    _check_shape(optimizer, key, check_tensor(optimizer, codes_key(key), codes), parameter)
+    check_tensor(optimizer, scales_key(key), scales)
+    count = eight_bit.scale_count(codes)
+    if (codes.dtype, scales.dtype, scales.shape) != (torch.int8, torch.uint8, (count,)):
         raise ValueError(
-            f"{optimizer}: {key} has shape {tuple(value.shape)}, "
-            f"but its parameter has shape {tuple(parameter.shape)}"
+            f"{optimizer}: the 8-bit {key} must be int8 codes with {count} uint8 scales, but is "
+            f"{codes.dtype} with {scales.numel()} of {scales.dtype}; if it was cast or resharded, "
+            "save it again with state_dict(), and load it with load_state_dict()"
         )

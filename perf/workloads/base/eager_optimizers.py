@@ -42,6 +42,20 @@ class _Eager(torch.optim.Optimizer):
         raise NotImplementedError
 
 
+class Lion(torch.optim.Optimizer):
+    def __init__(self, params: Iterable[Tensor], lr: float = 1e-4) -> None:
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for w in group["params"]:
+                if not self.state[w]:
+                    self.state[w]["m"] = torch.zeros_like(w)
+                w.add_(self.state[w]["m"].lerp(w.grad, 0.1).sign_(), alpha=-group["lr"])
+                self.state[w]["m"].lerp_(w.grad, 0.01)
+
+
 class AdagradDA(_Eager):
     def update(
         self, w: Tensor, g: Tensor, t: Tensor, n: Tensor, z: Tensor, lr: float, l1: float, l2: float

@@ -25,9 +25,11 @@ from triton_ops.optim.forward_calls import ForwardCalls
 from triton_ops.optim.in_backward import messages, scaler_watch
 from triton_ops.optim.in_backward.checkpoints import Checkpoints, will_accumulate
 from triton_ops.optim.in_backward.ddp import relay_of
+from triton_ops.optim.in_backward.first_pass import FirstPass
 from triton_ops.optim.in_backward.late_changes import watching_norm_clipping, zero_gradient
-from triton_ops.optim.in_backward.updates import Updates
+from triton_ops.optim.in_backward.updates import Updates, whole_bytes
 from triton_ops.optim.in_backward.wrapping import listed
+from triton_ops.optim.norm import Tally
 from triton_ops.optim.options import Conflict
 
 # Gradients smaller than this in all are not worth a warning about memory.
@@ -38,18 +40,26 @@ def parameters_of(optimizer: FusedOptimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def check_groups(optimizer: FusedOptimizer) -> None:
-    for group in optimizer.param_groups:
-        if group["max_grad_norm"] is not None:
-            raise Conflict(messages.CLIPPING)
-        if group["differentiable"]:
-            raise Conflict(messages.DIFFERENTIABLE)
+def _needs_whole_norm(optimizer: FusedOptimizer) -> bool:
+    return any(group["max_grad_norm"] is not None for group in optimizer.param_groups)
+
+
+def check_groups(optimizer: FusedOptimizer, passes: int) -> None:
+    if passes == 1 and _needs_whole_norm(optimizer):
+        raise Conflict(messages.CLIPPING)
+    if any(group["differentiable"] for group in optimizer.param_groups):
+        raise Conflict(messages.DIFFERENTIABLE)
 
 
 class Driver:
     """The optimizer owns its driver, and nothing else does: dropping it removes every hook."""
 
-    def __init__(self, optimizer: FusedOptimizer, model: nn.Module) -> None:
+    def __init__(
+        self, optimizer: FusedOptimizer, model: nn.Module, passes: int, track_norm: bool
+    ) -> None:
+        self._allowed_passes, self._track_norm = passes, track_norm
+        self._first_pass = FirstPass(model)
+        self._measuring = False
         wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
         relays = list(map(relay_of, wrappers))
         self._optimizer = weakref.proxy(optimizer)
@@ -89,7 +99,7 @@ class Driver:
                     parameter.register_post_accumulate_grad_hook(self._hook)
                 )
                 self._hooked.add(parameter)
-                self._model_bytes += compat.local_shard(parameter).nbytes
+                self._model_bytes += whole_bytes(parameter)
 
     def _start_step(self) -> None:
         self._updates: Updates | None = None
@@ -97,6 +107,10 @@ class Driver:
         # Only the pass holds the callback, so a dead reference means that the pass raised.
         self._passes: dict[int, tuple[weakref.ref[Any], list[Tensor]]] = {}
         self._waiting_bytes = 0
+        self._tally = Tally(self._track_norm)
+        # Whether this step holds all the gradients anyway; and whether it does for want of a norm.
+        self._accumulated = self._unmeasured = False
+        self._second_pass_ended = False
 
     # Called by the handle.
 
@@ -128,6 +142,36 @@ class Driver:
                 if parameter.grad is not None and parameter in copies:
                     parameter.grad.data.copy_(copies[parameter])
 
+    def measure(self, loss: Tensor, backward: Callable[..., None]) -> None:
+        """Before the backward pass of `loss`, find the norm in a pass of its own, if that helps.
+
+        `backward` runs that pass, and takes the keywords of `Tensor.backward`.
+        """
+        optimizer = self._optimizer
+        if self._allowed_passes == 1 or not _needs_whole_norm(optimizer):
+            return
+        if self._accumulating or self._set_aside is not None or self._updates is not None:
+            return
+        parameters = parameters_of(optimizer)
+        # DDP holds every gradient, and so does accumulation. One pass is then the better way.
+        self._accumulated |= self._first_pass.fsdp_accumulates()
+        if self._ddp or self._accumulated or any(p.grad is not None for p in parameters):
+            self._accumulated = True
+            return
+        if any(map(self._calls.may_come_again, parameters)):
+            return
+        self._start_step()
+        self._measuring, tally = True, self._tally
+        try:
+            self._first_pass.run(loss, backward, parameters)
+            tally.tracked = True
+            optimizer._update(optimizer._work(), tally, only_measure=True)
+        finally:
+            self._measuring = False
+            self._clear_gradients()
+            self._start_step()
+        self._tally = tally
+
     def remove(self) -> None:
         self._finish_updates()
         self._start_step()
@@ -136,12 +180,12 @@ class Driver:
 
     # Called by the optimizer.
 
-    def before_step(self) -> None:
+    def before_step(self) -> Tally:
         if self._set_aside is not None:
             if self._set_aside:
                 raise RuntimeError(messages.STEP_WHILE_PAUSED)
             self._clear_gradients()
-            return
+            return Tally(tracked=False)
         updates = self._updates
         if updates and updates.placeholder and updates.placeholder.changed():
             warn(messages.GRADIENTS_CHANGED)
@@ -149,12 +193,16 @@ class Driver:
             warn(messages.HYPERPARAMETERS_CHANGED.format(names=", ".join(sorted(names))))
         if self._waiting_bytes > max(self._model_bytes / 2, _NOTABLE_BYTES):
             warn(messages.NOTHING_SAVED)
+        if self._unmeasured and not (self._ddp or self._accumulated):
+            warn(messages.NOT_MEASURED)
         self._finish_updates()
         updated = updates.updated if updates else {}
         for parameter, sparse in self._had_gradient.items() if self._zeroed else ():
             if parameter.grad is None and parameter not in updated:
                 parameter.grad = zero_gradient(parameter, sparse=sparse)
         self._had_gradient |= updated
+        self._tally.tracked |= self._optimizer._clips()
+        return self._tally
 
     def after_step(self) -> None:
         parameters = parameters_of(self._optimizer)
@@ -214,8 +262,10 @@ class Driver:
                 return
             # DDP and FSDP hold references of their own, so there the count says nothing.
             counted = not (self._ddp or is_dtensor(parameter))
-            if self._may_be_read(parameter) or (counted and compat.saved_by_autograd(parameter)):
-                self._waiting_bytes += compat.local_shard(parameter).nbytes
+            if not self._measuring and (
+                self._may_be_read(parameter) or (counted and compat.saved_by_autograd(parameter))
+            ):
+                self._waiting_bytes += whole_bytes(parameter)
                 return
             updates.final.add(parameter)
             if not self._ddp:
@@ -227,7 +277,7 @@ class Driver:
             return False
         with self._lock:
             updates = self._updates_for(table, accumulated=False)
-            if updates is None or not kernels or table.grad is not None:
+            if updates is None or self._measuring or not kernels or table.grad is not None:
                 return False
             # The user's hooks need a gradient to look at.
             if compat.gradient_hooks(table) != ([], [self._hook]) or self._may_be_read(table):
@@ -244,14 +294,23 @@ class Driver:
         task = compat.graph_task_id()
         if task not in self._passes and self._was_abandoned(parameter if accumulated else None):
             self._abandon_step()
-        if self._updates is not None and parameter in self._updates.final:
+        if self._second_pass_ended or (self._updates and parameter in self._updates.final):
             raise RuntimeError(messages.SECOND_GRADIENT)
         syncing = all(wrapper.require_backward_grad_sync for wrapper in self._ddp)
-        if self._accumulating or not syncing or self._calls.may_come_again(parameter):
+        if self._accumulating or not syncing:
+            self._accumulated = True
+            return None
+        if self._updates is None and not self._unmeasured:
+            check_groups(self._optimizer, self._allowed_passes)
+            if not self._measuring and self._tally.known is None:
+                self._unmeasured = _needs_whole_norm(self._optimizer)
+        if self._unmeasured or self._calls.may_come_again(parameter):
             return None
         if self._updates is None:
-            check_groups(self._optimizer)
-            self._updates = Updates(self._optimizer, self._model_bytes)
+            self._tally.tracked |= self._optimizer._clips()
+            self._updates = Updates(
+                self._optimizer, self._model_bytes, self._tally, only_measure=self._measuring
+            )
         if task not in self._passes:
             # Queued twice, so that it runs after the callbacks of DDP and FSDP.
             end = functools.partial(_weakly(self._pass_ended), task)
@@ -285,6 +344,8 @@ class Driver:
                 self._updates.finish(self._passes[task][1])
                 self._updates.leave_placeholder()
                 del self._passes[task]
+                # A further gradient, even to a parameter that had none, would not be in the norm.
+                self._second_pass_ended = self._tally.known is not None and not self._passes
 
     def _reducing(self, parameters: list[Tensor]) -> Callable[[list[Tensor]], None]:
         """Called as DDP starts a bucket's all-reduce. Returns what to call with its gradients."""

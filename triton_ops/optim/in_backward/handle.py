@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 from triton_ops._runtime.checks import warn
 from triton_ops.optim.base import FusedOptimizer
@@ -15,20 +15,32 @@ from triton_ops.optim.in_backward.driver import Driver, check_groups, parameters
 _driven: weakref.WeakSet[FusedOptimizer] = weakref.WeakSet()
 
 
-def step_in_backward(optimizer: FusedOptimizer, model: nn.Module) -> StepInBackward:
+def step_in_backward(
+    optimizer: FusedOptimizer, model: nn.Module, *, passes: int = 1, track_norm: bool = False
+) -> StepInBackward:
     """Update parameters as their gradients become final, and free the gradients at once.
 
     `model` may be plain, DDP or FSDP2. The training loop stays as it is, `optimizer.step()`
     included, but every micro-batch before the last goes inside `handle.accumulate()`.
+
+    An optimizer with `max_grad_norm` needs `passes=2`, and `handle.backward(loss)` in place of
+    `loss.backward()`. `track_norm` fills `handle.grad_norm` even if nothing clips.
     """
-    return StepInBackward(optimizer, model)
+    return StepInBackward(optimizer, model, passes=passes, track_norm=track_norm)
 
 
 class StepInBackward:
     """The handle that `step_in_backward` returns. The updates go on if the handle is dropped."""
 
-    def __init__(self, optimizer: FusedOptimizer, model: nn.Module) -> None:
-        _check_arguments(optimizer, model)
+    def __init__(
+        self,
+        optimizer: FusedOptimizer,
+        model: nn.Module,
+        *,
+        passes: int = 1,
+        track_norm: bool = False,
+    ) -> None:
+        _check_arguments(optimizer, model, passes)
         parameters = set(parameters_of(optimizer))
         for older in list(_driven):
             if older._in_backward and not parameters.isdisjoint(parameters_of(older)):
@@ -37,8 +49,22 @@ class StepInBackward:
                 older._in_backward.remove()
         # The driver refers to the optimizer weakly, so the handle keeps it alive.
         self._optimizer = optimizer
-        self._driver = optimizer._in_backward = Driver(optimizer, model)
+        self._driver = optimizer._in_backward = Driver(optimizer, model, passes, track_norm)
         _driven.add(optimizer)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm before clipping, on the device; or `None` if not found."""
+        return self._optimizer.grad_norm
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss.backward()`. For `max_grad_norm`, an earlier pass first finds the norm."""
+        self._measure(loss, loss.backward)
+        loss.backward()
+
+    def _measure(self, loss: Tensor, backward: Callable[..., None]) -> None:
+        if self._optimizer._in_backward is self._driver:
+            self._driver.measure(loss, backward)
 
     @contextlib.contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -63,7 +89,9 @@ class StepInBackward:
             self._driver.remove()
 
 
-def _check_arguments(optimizer: FusedOptimizer, model: nn.Module) -> None:
+def _check_arguments(optimizer: FusedOptimizer, model: nn.Module, passes: int) -> None:
+    if passes not in (1, 2):
+        raise ValueError(f"step_in_backward: passes must be 1 or 2, but got {passes!r}")
     if not isinstance(optimizer, FusedOptimizer):
         raise TypeError(
             "step_in_backward needs an optimizer from triton_ops.optim, "
@@ -79,4 +107,4 @@ def _check_arguments(optimizer: FusedOptimizer, model: nn.Module) -> None:
         raise NotImplementedError(
             "step_in_backward cannot follow ZeroRedundancyOptimizer; use fully_shard (FSDP2)"
         )
-    check_groups(optimizer)
+    check_groups(optimizer, passes)

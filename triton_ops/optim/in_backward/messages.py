@@ -5,17 +5,24 @@ SCALER = (
     "updates; train in bfloat16 with no scaler, or call remove()"
 )
 CLIPPING = (
-    "step_in_backward cannot clip by max_grad_norm, which needs every gradient before the first "
-    "update; set max_grad_norm=None, or use the plain loop"
+    "step_in_backward cannot clip by max_grad_norm in one pass, since the norm needs every "
+    "gradient before the first update; pass passes=2 and call handle.backward(loss), or set "
+    "max_grad_norm=None and clip by max_tensor_norm"
+)
+NOT_MEASURED = (
+    "step_in_backward saves no memory here: with max_grad_norm every gradient waits for step(), "
+    "unless handle.backward(loss) has found the norm first. That cannot be done with reentrant "
+    "checkpoints, or with an FSDP2 module that is called twice; max_tensor_norm works with both"
 )
 DIFFERENTIABLE = "step_in_backward cannot be differentiable; use the plain loop"
 SECOND_GRADIENT = (
     "step_in_backward: a parameter got a second gradient before optimizer.step(), and the first "
     "has already been applied. Run every backward pass but the last inside "
     "`with handle.accumulate():`, and a pass that must not train this model inside "
-    "`with handle.paused():`. If a trainer runs the loop, set its gradient_accumulation_steps "
-    "(accumulate_grad_batches in Lightning) to 1, or call handle.remove(). If the model has "
-    "reentrant checkpoints from another library, use PyTorch's"
+    "`with handle.paused():`. If a trainer runs the loop with gradient_accumulation_steps "
+    "(accumulate_grad_batches in Lightning), use the callback from triton_ops.integrations in "
+    "place of the handle. If the model has reentrant checkpoints from another library, use "
+    "PyTorch's"
 )
 STEP_WHILE_PAUSED = (
     "step_in_backward: optimizer.step() inside `with handle.paused():` would lose the gradients "
@@ -25,8 +32,8 @@ GRADIENTS_CHANGED = (
     "step_in_backward: gradients were clipped, scaled or replaced between backward() and step(). "
     "That had no effect, since the backward pass had already applied and freed them, and a norm "
     "taken there is wrong too. Turn the clipping off (max_grad_norm=0 in Hugging Face's Trainer, "
-    "gradient_clip_val=None in Lightning), edit gradients in a hook on each parameter, or call "
-    "handle.remove() to use the plain loop"
+    "gradient_clip_val=None in Lightning) and give the optimizer max_tensor_norm or max_grad_norm, "
+    "edit gradients in a hook on each parameter, or call handle.remove() to use the plain loop"
 )
 HYPERPARAMETERS_CHANGED = (
     "step_in_backward: {names} changed between backward() and step(), but the backward pass had "

@@ -14,6 +14,7 @@ from triton_ops.kernels.engines.segments.consumers import padding_row
 from triton_ops.optim.base import FusedOptimizer, Work
 from triton_ops.optim.in_backward.late_changes import Hyperparameters, Placeholder
 from triton_ops.optim.in_backward.streams import StreamOrder
+from triton_ops.optim.norm import Tally
 from triton_ops.optim.options import Group
 from triton_ops.optim.sparse import rows_of
 
@@ -24,11 +25,15 @@ _BUCKETS = 20
 class Updates:
     """Collects final gradients in a bucket, and applies it when it is full.
 
-    Each step has a new one, which reads `param_groups` afresh. To abandon a step, drop it.
+    Each step has a new one, which reads `param_groups` afresh. To abandon a step, drop it. With
+    `only_measure`, the gradients go into the tally's norm, and nothing is updated.
     """
 
-    def __init__(self, optimizer: FusedOptimizer, model_bytes: int) -> None:
+    def __init__(
+        self, optimizer: FusedOptimizer, model_bytes: int, tally: Tally, *, only_measure: bool
+    ) -> None:
         self._optimizer, self._bucket_limit = optimizer, model_bytes / _BUCKETS
+        self._tally, self._only_measure = tally, only_measure
         # By id. A parameter that is listed twice has None, and `step()` updates it twice.
         self._groups: dict[int, Group | None] = {}
         for group in optimizer.param_groups:
@@ -109,7 +114,10 @@ class Updates:
             parameters.append(parameter)
             gradients.append(gradient)
         if work:
-            self._optimizer._update(work.values())
+            self._optimizer._update(
+                work.values(), self._tally, last=False, only_measure=self._only_measure
+            )
+        if not self._only_measure:
             self.updated.update((p, not isinstance(g, Tensor) or g.is_sparse) for p, g in pairs)
 
     def _fill_bucket(self, parameter: Tensor) -> None:
@@ -117,12 +125,15 @@ class Updates:
         self._bucket_bytes += self._note_stream(parameter)
 
     def _note_stream(self, parameter: Tensor) -> int:
-        """Returns the gradient's bytes. The user's hook may have removed it."""
+        """Returns the gradient's bytes. The user's hook may have removed it.
+
+        Those of a DTensor are the whole tensor's, so that all ranks reduce the same buckets' norms.
+        """
         if (gradient := parameter.grad) is None:
             return 0
         memory = coo_values(gradient) if gradient.is_sparse else local_shard(gradient)
         self._bucket_streams.note(parameter, memory)
-        return memory.nbytes
+        return memory.nbytes if gradient.is_sparse else whole_bytes(gradient)
 
     def _apply_bucket(self) -> None:
         bucket, self._bucket, self._bucket_bytes = self._bucket, [], 0
@@ -130,6 +141,10 @@ class Updates:
         self.apply([(p, p.grad) for p in bucket if p.grad is not None])
         for parameter in bucket:
             parameter.grad = None
+
+
+def whole_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
 
 
 def _joined(table: Tensor, lookups: list[RowGradients]) -> RowGradients | Tensor:

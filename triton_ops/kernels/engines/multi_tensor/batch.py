@@ -21,7 +21,11 @@ from triton_ops._runtime.layout import Axis, Ints, Layout, ceil_div, merged_axes
 from triton_ops._runtime.recording import Constant, Indirect
 from triton_ops._runtime.replay import replayed
 from triton_ops._runtime.tuning import Tunable
-from triton_ops.kernels.engines.multi_tensor.kernels import square_sum_kernel, update_kernel
+from triton_ops.kernels.engines.multi_tensor.kernels import (
+    square_sum_kernel,
+    tensor_sums_kernel,
+    update_kernel,
+)
 from triton_ops.kernels.engines.multi_tensor.settings import (
     Scaling,
     Settings,
@@ -31,16 +35,17 @@ from triton_ops.kernels.engines.multi_tensor.settings import (
 )
 
 
-def _tunable(name: str, block: int) -> Tunable:
+def _tunable(name: str, block: int, default_warps: int = 8) -> Tunable:
     candidates = [
         {"block": 32 * warps * each, "warps": warps} for warps in (4, 8) for each in (4, 8, 16)
     ]
-    default, small = {"block": block, "warps": 8}, {"block": 64, "warps": 1}
+    default, small = {"block": block, "warps": default_warps}, {"block": 64, "warps": 1}
     return Tunable(f"multi_tensor.{name}", default, small=small, candidates=candidates)
 
 
 # By the bytes of the narrowest tensor, of which a thread moves 16 at a time.
 _UPDATE = {
+    1: _tunable("update8", 2048, 4),
     2: _tunable("update16", 2048),
     4: _tunable("update32", 1024),
     8: _tunable("update64", 512),
@@ -55,12 +60,17 @@ class Placement(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One parameter, as real tensors of one shape. `operands` are the weights, then the state."""
+    """One parameter, as real tensors of one shape. `operands` are the weights, then the state.
+
+    For each state in 8 bits, the operand is its codes, and there are `scales` and a `signed`.
+    """
 
     operands: Sequence[Tensor]
     gradient: Tensor
     step: Tensor
     placement: Placement
+    scales: Sequence[Tensor] = ()
+    signed: tuple[bool, ...] = ()
 
 
 def arithmetic_dtype(operands: Sequence[Tensor]) -> torch.dtype:
@@ -76,6 +86,7 @@ class _Constants(Constant):
     gradient_dtype: torch.dtype
     dtypes: tuple[Any, ...]
     kahan: bool
+    signed: tuple[bool, ...]
     meta: dict[str, Any]
 
 
@@ -84,6 +95,7 @@ class _Constants(Constant):
 def _constants(
     dtypes: tuple[torch.dtype, ...],
     kahan: bool,
+    signed: tuple[bool, ...],
     rank: int,
     wide_offsets: bool,
     block: int,
@@ -94,6 +106,7 @@ def _constants(
     compute = torch.float64 if torch.float64 in operands else torch.float32
     meta = {
         "GRADIENT": TRITON_DTYPES[gradient],
+        "SCALES": len(signed),
         "RANK": rank,
         "INDEX": tl.int64 if wide_offsets else tl.int32,
         "BLOCK": block,
@@ -102,7 +115,7 @@ def _constants(
         **register_cap(compute, block // (32 * warps)),
     }
     stored = tuple(TRITON_DTYPES[each] for each in operands)
-    return _Constants(step, compute, gradient, stored, kahan, meta)
+    return _Constants(step, compute, gradient, stored, kahan, signed, meta)
 
 
 class Batch:
@@ -129,7 +142,8 @@ class Batch:
 
         dtypes = tuple(t.dtype for t in (*first.operands, first.gradient, first.step))
         wide = index_dtype(max(reach for _, reach in walks)) is tl.int64
-        self._constants = _constants(dtypes, kahan, rank, wide, config["block"], config["warps"])
+        tile = config["block"], config["warps"]
+        self._constants = _constants(dtypes, kahan, first.signed, rank, wide, *tile)
 
     def _uploaded(self, values: Sequence[int]) -> Tensor:
         return upload(torch.frombuffer(array.array("q", values), dtype=torch.int64), self.device)
@@ -139,10 +153,10 @@ class Batch:
         if addresses != self._addresses:
             self._gradients, self._addresses = self._uploaded(addresses), addresses
 
-    def square_sum(self, tensors: Indirect) -> Tensor:
-        """The sum of the squares of all the gradients, in float64."""
+    def square_sum(self, tensors: Indirect, *, each: bool) -> Tensor:
+        """The sum of the squares of all the gradients, or of `each` one, in float64."""
         tables = (self._table, self._owners, self._gradients)
-        return _square_sum(self._constants, tensors, *tables)
+        return _square_sum(self._constants, tensors, *tables, each)
 
     def update(self, settings: Settings, scaling: Scaling, tensors: Indirect) -> None:
         """`tensors` holds all that the tables point to."""
@@ -152,16 +166,26 @@ class Batch:
 
 @replayed
 def _square_sum(
-    constants: _Constants, tensors: Indirect, table: Tensor, owners: Tensor, gradients: Tensor
+    constants: _Constants,
+    tensors: Indirect,
+    table: Tensor,
+    owners: Tensor,
+    gradients: Tensor,
+    each: bool,
 ) -> Tensor:
     grid, device = (len(owners),), table.device
     totals = allocate(grid, compute_dtype(constants.gradient_dtype), device)
     # With one tensor to read, a thread needs more of it in flight.
     warps = max(constants.meta["num_warps"] // 4, 1)
     meta = constants.meta | {"OPERANDS": len(constants.dtypes), "num_warps": warps}
-    arguments = (table, owners, gradients, totals)
+    arguments: Any = (table, owners, gradients, totals)
     launch(square_sum_kernel, grid, device, *arguments, indirect=tensors, **meta)
-    return totals.sum(dtype=torch.float64)
+    if not each:
+        return totals.sum(dtype=torch.float64)
+    sums = allocate(gradients.shape, torch.float64, device)
+    arguments = (table, len(table) // len(sums), totals, sums)
+    launch(tensor_sums_kernel, (len(sums),), device, *arguments, BLOCK=meta["BLOCK"], TILE=1024)
+    return sums
 
 
 @replayed
@@ -176,12 +200,15 @@ def _update(
 ) -> None:
     settings, scaling = unflattened(rest)
     step_dtype = TRITON_DTYPES[constants.step_dtype]
-    scalars, keys = advance(steps, step_dtype, constants.compute, settings, scaling, tensors)
+    random = settings.stochastic or bool(constants.signed)
+    scalars, keys = advance(
+        steps, step_dtype, constants.compute, settings, scaling, tensors, random=random
+    )
     launch(
         update_kernel,
         (len(owners),),
         table.device,
-        recipe(settings.rule, constants.kahan),
+        recipe(settings.rule, constants.kahan, settings.stochastic, constants.signed),
         table,
         owners,
         gradients,
@@ -198,14 +225,16 @@ def _update(
 def _walk(entry: Entry, stochastic: bool) -> tuple[list[Axis], int]:
     """The axes that walk an entry in its weights' order, and the largest offset on the way.
 
-    Each axis has the strides of the gradient, the place, and the operands.
+    Each axis has the strides of the gradient, the place, and the operands. With state in 8 bits the
+    order is that of the codes, so that a tile holds whole blocks.
     """
     gradient, operands = Layout.of(entry.gradient), [Layout.of(t) for t in entry.operands]
-    places = gradient._replace(strides=entry.placement.strides) if stochastic else gradient
-    layouts = [*operands, gradient, places]
+    random = stochastic or entry.scales
+    places = gradient._replace(strides=entry.placement.strides) if random else gradient
+    layouts, leader = [*operands, gradient, places], operands[1:2] if entry.scales else []
     axes = [
-        Axis(size, strides[-2:] + strides[:-2])
-        for size, strides in merged_axes(gradient.shape, layouts)
+        Axis(size, strides[-2:] + strides[len(leader) : -2])
+        for size, strides in merged_axes(gradient.shape, leader + layouts)
     ]
     reach = max(gradient.numel, *(layout.reach for layout in layouts))
     return axes or [Axis(1, (1,) * len(layouts))], reach
@@ -219,4 +248,5 @@ def _row(entry: Entry, axes: list[Axis], first_block: int, rank: int) -> list[in
     sizes, strides = zip(*[Axis(1, axes[0].strides)] * (rank - len(axes)), *axes, strict=True)
     by_tensor = [stride for own in zip(*strides, strict=True) for stride in own]
     count = entry.gradient.numel()
+    addresses += [t.data_ptr() for t in entry.scales]
     return [first_block, count, dense, entry.placement.first, *addresses, *sizes, *by_tensor]

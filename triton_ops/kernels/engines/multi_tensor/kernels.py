@@ -4,13 +4,17 @@ The tensors of a launch are cut into blocks, and `owners[block]` names the tenso
 `table` holds the columns below, then an address for each operand (the weights, then the state),
 then RANK sizes, innermost first, then RANK strides for the gradient, for the element's row-major
 place, and for each operand. The gradients' addresses change at every step, so they stand apart.
+State in 8 bits is its codes, and the address of each one's scales follows those of the operands.
 """
 
 from __future__ import annotations
 
 from triton_ops._runtime.language import jit, tl
+from triton_ops.formulas import codes
+from triton_ops.formulas.codes import decoded, encoded
 from triton_ops.formulas.rounding import (
     compensated,
+    draw,
     random_bits,
     rounding_error,
     stochastic_bfloat16,
@@ -34,6 +38,7 @@ GRADIENT_FACTOR = tl.constexpr(2)
 COEFFICIENTS = tl.constexpr(3)
 
 MAX_HYPERPARAMETERS = 12
+_CODE_BLOCK = tl.constexpr(codes.BLOCK)
 
 
 @jit(do_not_specialize=["count", "seed"])
@@ -61,6 +66,8 @@ def advance_kernel(
     found_inf: tl.tensor,
     grad_norm: tl.tensor,
     max_grad_norm: tl.float64,
+    square_sums: tl.tensor,
+    max_tensor_norm: tl.float64,
     seed: tl.int64,
     HYPERPARAMETERS: tl.constexpr,
     STEP: tl.constexpr,
@@ -97,6 +104,9 @@ def advance_kernel(
     if grad_norm is not None:
         limit = tl.full((), max_grad_norm, tl.float64)
         factor *= clip_factor(tl.load(grad_norm).to(tl.float64), limit)
+    if square_sums is not None:
+        own_norm = tl.sqrt(tl.load(square_sums + lanes, inside, 0)) * tl.abs(factor)
+        factor = factor * clip_factor(own_norm, tl.full((), max_tensor_norm, tl.float64))
 
     lr = hyperparameters[0]  # type: ignore[misc]
     row = (live, lr != 0, factor) + formula[0](t, *hyperparameters)
@@ -110,6 +120,7 @@ def advance_kernel(
 def apply_rule(
     recipe: tl.tuple,
     operands: tl.tuple,
+    scales: tl.tuple,
     g: tl.tensor,
     mask: tl.tensor,
     scalars: tl.tensor,
@@ -119,7 +130,8 @@ def apply_rule(
 ) -> None:
     """Read, update and write the elements that `operands` point to, in the tensor `owner`.
 
-    `keys` is None unless rounding is stochastic.
+    For state in 8 bits, each row of the tile is a block, and `scales` point to its scales. `keys`
+    is None unless some rounding is stochastic.
     """
     scalars += owner * (COEFFICIENTS + recipe.coefficients)
     COMPUTE: tl.constexpr = scalars.dtype.element_ty
@@ -132,7 +144,10 @@ def apply_rule(
         w = compensated(w, error, operands[0].dtype.element_ty)
     state = ()
     for i in tl.static_range(STATES):
-        state = state + (tl.load(operands[i + 1], mask).to(COMPUTE),)
+        value = tl.load(operands[i + 1], mask)
+        if len(scales) > 0:
+            value = decoded(value, tl.load(scales[i][0], scales[i][1]), recipe.signed >> i & 1)
+        state = state + (value.to(COMPUTE),)
     coefficients = ()
     for i in tl.static_range(COEFFICIENTS, COEFFICIENTS + recipe.coefficients):
         coefficients = coefficients + (tl.load(scalars + i),)
@@ -145,8 +160,14 @@ def apply_rule(
     if keys is not None:
         bits = random_bits(tl.load(keys + owner), places)
     for i in tl.static_range(len(updated)):
-        _store_rounded(operands[i + 1], updated[i], mask, bits, i + 1)
-    _store_rounded(operands[0], weights, moving, bits, 0)
+        if len(scales) > 0:
+            inside = tl.where(mask, updated[i].to(tl.float32), 0)
+            code, scale = encoded(inside, draw(bits, i + 1), recipe.signed >> i & 1)
+            tl.store(operands[i + 1], code, mask)
+            tl.store(scales[i][0], scale, scales[i][1])
+        else:
+            _store_rounded(operands[i + 1], updated[i], mask, bits, i + 1)
+    _store_rounded(operands[0], weights, moving, bits if recipe.stochastic else None, 0)
     if recipe.kahan:
         store(operands[STATES + 1], rounding_error(weights, operands[0].dtype.element_ty), moving)
 
@@ -165,6 +186,7 @@ def _find_block(
     table: tl.tensor,
     owners: tl.tensor,
     OPERANDS: tl.constexpr,
+    SCALES: tl.constexpr,
     RANK: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -172,7 +194,7 @@ def _find_block(
     """This program's tensor, its row of the table, the block's start, and the tensor's size."""
     block = tl.program_id(0)
     owner = tl.load(owners + block)
-    row = table + owner * (ADDRESSES + OPERANDS + RANK * (OPERANDS + 3))
+    row = table + owner * (ADDRESSES + OPERANDS + SCALES + RANK * (OPERANDS + 3))
     start = (block - tl.load(row + FIRST_BLOCK)).to(INDEX) * BLOCK
     return owner, row, start, tl.load(row + COUNT).to(INDEX)
 
@@ -191,6 +213,26 @@ def _offsets(
 
 
 @jit
+def _tile(
+    first: tl.tensor,
+    count: tl.tensor,
+    addresses: tl.tensor,
+    SIZE: tl.constexpr,
+    SCALES: tl.constexpr,
+) -> tl.tuple:
+    """The indices of SIZE elements; and for each state in 8 bits, its scales and their mask."""
+    if SCALES == 0:
+        return first + tl.arange(0, SIZE), ()
+    else:
+        lanes = tl.arange(0, SIZE // _CODE_BLOCK)[:, None]
+        starts, scales = first + lanes * _CODE_BLOCK, ()
+        for i in tl.static_range(SCALES):
+            base = tl.load(addresses + i).to(tl.pointer_type(tl.uint8))
+            scales = scales + ((base + (first // _CODE_BLOCK + lanes), starts < count),)
+        return starts + tl.arange(0, _CODE_BLOCK)[None, :], scales
+
+
+@jit
 def update_kernel(
     recipe: tl.tuple,
     table: tl.tensor,
@@ -200,6 +242,7 @@ def update_kernel(
     keys: tl.tensor,
     GRADIENT: tl.constexpr,
     DTYPES: tl.constexpr,
+    SCALES: tl.constexpr,
     RANK: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -210,47 +253,31 @@ def update_kernel(
     A whole, dense block moves in 16-byte accesses. Any other goes by its strides, in slices small
     enough that this path does not set the kernel's register count.
     """
-    owner, row, start, count = _find_block(table, owners, len(DTYPES), RANK, INDEX, BLOCK)
+    owner, row, start, count = _find_block(table, owners, len(DTYPES), SCALES, RANK, INDEX, BLOCK)
+    after_operands = row + ADDRESSES + len(DTYPES)
     gradient, first_place = tl.load(gradients + owner), tl.load(row + FIRST_PLACE)
     live = tl.load(scalars + owner * (COEFFICIENTS + recipe.coefficients) + LIVE) != 0
     if (tl.load(row + DENSE) != 0) & (gradient % 16 == 0) & (start + BLOCK <= count) & live:
-        index = start + tl.arange(0, BLOCK)
+        index, scales = _tile(start, count, after_operands, BLOCK, SCALES)
         operands = ()
         for i in tl.static_range(len(DTYPES)):
             base = tl.multiple_of(tl.load(row + ADDRESSES + i).to(tl.pointer_type(DTYPES[i])), 16)
             operands = operands + (base + index,)
         g = tl.load(tl.multiple_of(gradient.to(tl.pointer_type(GRADIENT)), 16) + index)
-        apply_rule(
-            recipe,
-            operands,
-            g,
-            tl.full((BLOCK,), 1, tl.int1),
-            scalars,
-            keys,
-            owner,
-            first_place + index,
-        )
+        whole = tl.full(index.shape, 1, tl.int1)
+        apply_rule(recipe, operands, scales, g, whole, scalars, keys, owner, first_place + index)
     elif live:
-        sizes = row + ADDRESSES + len(DTYPES)
+        sizes = after_operands + SCALES
         for first in range(start, tl.minimum(start + BLOCK, count), SLICE):
-            some = tl.arange(0, SLICE).to(INDEX) + first
+            some, own_scales = _tile(tl.cast(first, INDEX), count, after_operands, SLICE, SCALES)
             strided = ()
             for i in tl.static_range(len(DTYPES)):
                 origin = tl.load(row + ADDRESSES + i).to(tl.pointer_type(DTYPES[i]))
                 strided = strided + (origin + _offsets(some, sizes, i + 2, RANK),)
             source = gradient.to(tl.pointer_type(GRADIENT)) + _offsets(some, sizes, 0, RANK)
             inside = some < count
-            places = _offsets(some, sizes, 1, RANK)
-            apply_rule(
-                recipe,
-                strided,
-                tl.load(source, inside),
-                inside,
-                scalars,
-                keys,
-                owner,
-                first_place + places,
-            )
+            part, places = tl.load(source, inside), first_place + _offsets(some, sizes, 1, RANK)
+            apply_rule(recipe, strided, own_scales, part, inside, scalars, keys, owner, places)
 
 
 @jit
@@ -261,13 +288,14 @@ def square_sum_kernel(
     totals: tl.tensor,
     GRADIENT: tl.constexpr,
     OPERANDS: tl.constexpr,
+    SCALES: tl.constexpr,
     RANK: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
     """Each program reads one block of a gradient, and writes the sum of its squares."""
-    owner, row, start, count = _find_block(table, owners, OPERANDS, RANK, INDEX, BLOCK)
+    owner, row, start, count = _find_block(table, owners, OPERANDS, SCALES, RANK, INDEX, BLOCK)
     gradient = tl.load(gradients + owner)
     if (tl.load(row + DENSE) != 0) & (gradient % 16 == 0) & (start + BLOCK <= count):
         base = tl.multiple_of(gradient.to(tl.pointer_type(GRADIENT)), 16)
@@ -277,7 +305,26 @@ def square_sum_kernel(
         squares = tl.zeros((SLICE,), totals.dtype.element_ty)
         for first in range(start, tl.minimum(start + BLOCK, count), SLICE):
             some = tl.arange(0, SLICE).to(INDEX) + first
-            offsets = _offsets(some, row + ADDRESSES + OPERANDS, 0, RANK)
+            offsets = _offsets(some, row + ADDRESSES + OPERANDS + SCALES, 0, RANK)
             part = widen(tl.load(gradient.to(tl.pointer_type(GRADIENT)) + offsets, some < count, 0))
             squares += part * part
         store(totals + tl.program_id(0), tl.sum(squares), None)
+
+
+@jit(do_not_specialize=["row_length"])
+def tensor_sums_kernel(
+    table: tl.tensor,
+    row_length: tl.tensor,
+    totals: tl.tensor,
+    sums: tl.tensor,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Each program adds up the `totals` of one tensor's blocks, in float64."""
+    row = table + tl.program_id(0) * row_length
+    first, blocks = tl.load(row + FIRST_BLOCK), tl.cdiv(tl.load(row + COUNT), BLOCK)
+    partial = tl.zeros((TILE,), tl.float64)
+    for start in range(0, blocks, TILE):
+        some = tl.arange(0, TILE) + start
+        partial += tl.load(totals + first + some, some < blocks, 0).to(tl.float64)
+    tl.store(sums + tl.program_id(0), tl.sum(partial))

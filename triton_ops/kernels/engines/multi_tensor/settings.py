@@ -62,34 +62,47 @@ class Settings(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """Scalars on the device that are known only as the step runs. The norm is the unscaled one."""
+    """Values on the device that are known only as the step runs. The norm is the unscaled one.
+
+    `tensor_clip` is each gradient's sum of squares as it lies in memory, and `max_tensor_norm`.
+    """
 
     loss_scale: Tensor | None = None
     found_inf: Tensor | None = None
     grad_norm: Tensor | None = None
+    tensor_clip: tuple[Tensor, float] | None = None
 
 
 def unflattened(arguments: Sequence[Any]) -> tuple[Settings, Scaling]:
     """From `Settings.flattened()`, followed by the fields of a `Scaling`."""
-    (rule, *options), hyperparameters = arguments[:5], tuple(arguments[5:-3])
-    return Settings(rule, hyperparameters, *options), Scaling(*arguments[-3:])
+    (rule, *options), hyperparameters = arguments[:5], tuple(arguments[5:-4])
+    return Settings(rule, hyperparameters, *options), Scaling(*arguments[-4:])
 
 
 class Recipe(NamedTuple):
-    """The constants of `apply_rule`. Under `kahan`, the last operand is the compensation."""
+    """The constants of `apply_rule`. Under `kahan`, the last operand is the compensation.
+
+    `signed` has a bit for each state in 8 bits.
+    """
 
     update: JitFunction
     coefficients: Any
     reads_weights: Any
     kahan: Any
+    stochastic: Any
+    signed: Any
 
 
 @functools.cache
-def recipe(rule: Rule, kahan: bool) -> Recipe:
+def recipe(
+    rule: Rule, kahan: bool = False, stochastic: bool = False, signed: tuple[bool, ...] = ()
+) -> Recipe:
     with without_modes():
         ones = [torch.ones((), device="cpu")] * rule.coefficients.fn.__code__.co_argcount
         count = len(on_torch(rule.coefficients)(*ones))
-    return Recipe(rule.update, *map(tl.constexpr, (count, rule.reads_weights, int(kahan))))
+    bits = sum(each << i for i, each in enumerate(signed))
+    constants = (count, rule.reads_weights, int(kahan), stochastic, bits)
+    return Recipe(rule.update, *map(tl.constexpr, constants))
 
 
 def moved(value: Any, device: torch.device) -> Any:
@@ -106,15 +119,17 @@ def advance(
     settings: Settings,
     scaling: Scaling,
     indirect: Sequence[Tensor] = (),
+    *,
+    random: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Count a step, and give each tensor's row of scalars and its stream of random bits.
+    """Count a step, and give each tensor's row of scalars, and if `random` its stream of bits.
 
     `steps` is one step count, or the addresses of many.
     """
     count, device = steps.numel(), steps.device
-    width = COEFFICIENTS.value + recipe(settings.rule, False).coefficients.value
+    width = COEFFICIENTS.value + recipe(settings.rule).coefficients.value
     scalars = allocate((count, width), compute, device)
-    keys = allocate((count,), torch.int64, device) if settings.stochastic else None
+    keys = allocate((count,), torch.int64, device) if random else None
     tensors: list[Tensor | None] = []
     numbers = [0.0] * MAX_HYPERPARAMETERS
     for i, value in enumerate(settings.hyperparameters):
@@ -138,6 +153,7 @@ def advance(
         moved(scaling.found_inf, device),
         moved(scaling.grad_norm, device) if clipping else None,
         settings.max_grad_norm if clipping else 0.0,
+        *(scaling.tensor_clip or (None, 0.0)),
         settings.seed,
         indirect=indirect,
         HYPERPARAMETERS=len(tensors),

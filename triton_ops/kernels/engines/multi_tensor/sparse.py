@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype
+from triton_ops._runtime.dtypes import TRITON_DTYPES
 from triton_ops._runtime.language import jit, tl
 from triton_ops._runtime.layout import Layout
 from triton_ops._runtime.replay import replayed
@@ -50,7 +50,15 @@ def _update_rows(
     live = mask & (tl.load(scalars + LIVE) != 0)
     places = rows * width + columns
     apply_rule(
-        constants, operands, sums, live, scalars, keys if keys.dtype.is_ptr() else None, 0, places
+        constants,
+        operands,
+        (),
+        sums,
+        live,
+        scalars,
+        keys if keys.dtype.is_ptr() else None,
+        0,
+        places,
     )
 
 
@@ -58,8 +66,7 @@ def update_rows(
     entry: Entry, gradients: RowGradients, settings: Settings, scaling: Scaling, *, kahan: bool
 ) -> None:
     """Update the rows that `gradients` name, which may span several leading axes."""
-    operands, _, step, _ = entry
-    _step_rows(tuple(operands), step, gradients, kahan, *settings.flattened(), *scaling)
+    _step_rows(tuple(entry.operands), entry.step, gradients, kahan, *settings.flattened(), *scaling)
 
 
 @replayed
@@ -74,9 +81,10 @@ def _step_rows(
     row_axes = operands[0].dim() - len(gradients.row_shape)
     matrices = [Matrix.of(Layout.of(each), 0, row_axes) for each in operands]
     compute = arithmetic_dtype(operands)
-    scalars, keys = advance(step, TRITON_DTYPES[step.dtype], compute, settings, scaling)
+    step_dtype, random = TRITON_DTYPES[step.dtype], settings.stochastic
+    scalars, keys = advance(step, step_dtype, compute, settings, scaling, random=random)
     arguments = (
-        recipe(settings.rule, kahan),
+        recipe(settings.rule, kahan, settings.stochastic),
         operands,
         tuple(each.rows for each in matrices),
         tuple(each.columns for each in matrices),
@@ -90,10 +98,8 @@ def _step_rows(
 
 @replayed
 def square_sum(gradients: RowGradients) -> Tensor:
-    """Of the gradient of a COO tensor, whose repeats are summed first, into as many rows."""
-    indices, values = gradients.indices.contiguous(), gradients.values
-    firsts = torch.searchsorted(indices.sort().values, indices)
-    sums = dense_gradient(
-        RowGradients(firsts, values.to(compute_dtype(values.dtype)), len(indices))
-    )
+    """Of a table's gradient. Repeats are summed first, into as many rows as there are entries."""
+    rows, terms = gradients.entries()
+    firsts = torch.where(rows < 0, -1, torch.searchsorted(rows.sort().values, rows))
+    sums = dense_gradient(RowGradients(firsts, terms, len(rows)))
     return torch.linalg.vector_norm(sums, dtype=torch.float64).square()

@@ -1,0 +1,76 @@
+"""Optimizer state in 8 bits: tiny floats, with one power of two for each block of 32.
+
+A signed code has a sign, 3 exponent bits and 4 mantissa bits. An unsigned one has 4 and 4. Both
+have subnormals, and their largest binade is that of the block's largest number. A scale is that
+binade's float32 exponent field. So every decoded number is exactly a bfloat16.
+
+This is version 1 of a stored format. A change needs new keys in `optim/eight_bit.py`.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from triton_ops._runtime.language import jit, tl
+from triton_ops.formulas.on_torch import torch_has
+from triton_ops.formulas.rounding import as_bits, as_float
+
+BLOCK = 32
+# The noise with which `encoded` rounds to the nearest code.
+NEAREST = 0x8000
+
+# The float32 mantissa bits that a code drops.
+_DROPPED = tl.constexpr(19)
+# From this scale up, the smallest code is a normal float32.
+_LOWEST_SCALE = tl.constexpr(19)
+# A block that held an infinity or a NaN has this scale, and decodes to NaN.
+_NOT_FINITE = tl.constexpr(255)
+
+
+@jit
+def _smallest_normal(SIGNED: tl.constexpr) -> tl.tuple:
+    """Relative to the scale: as a number, and as the bits of that."""
+    if SIGNED:
+        return 0.015625, 121 << 23
+    else:
+        return 0.00006103515625, 113 << 23
+
+
+@torch_has(lambda x: torch.amax(x, -1, keepdim=True))
+@jit
+def _largest_of_block(x: tl.tensor) -> tl.tensor:
+    return tl.max(x, 1, keep_dims=True)
+
+
+@jit
+def decoded(code: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+    """`code` is int8 with a row for each block, and `scale` a column of uint8."""
+    normal, origin = _smallest_normal(SIGNED)
+    code, scale = code.to(tl.int32), scale.to(tl.int32)
+    spread = as_float(((code & (0x7F if SIGNED else 0xFF)) << _DROPPED) + origin)
+    unit = tl.minimum(spread * 0.5, spread - normal)
+    if SIGNED:
+        unit = as_float(as_bits(unit) | (code & -0x80000000))
+    return unit * as_float(tl.where(scale == _NOT_FINITE, 0x7FC00000, scale << 23))
+
+
+@jit
+def encoded(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tl.tuple:
+    """The codes and scales of float32 blocks. With 16 random bits as `noise`, right on average.
+
+    An unsigned number above 0 keeps a code above 0, since it will be divided by.
+    """
+    normal, origin = _smallest_normal(SIGNED)
+    # As integers, a NaN is the largest. The sum leaves room for the largest to be rounded up.
+    largest = tl.minimum(_largest_of_block(as_bits(x) & 0x7FFFFFFF), 0x7F000000)
+    scale = tl.maximum((largest + ((1 << _DROPPED) - 1)) >> 23, _LOWEST_SCALE)
+    unit = tl.abs(x) * as_float((254 - scale) << 23)
+    # This doubles a normal number, and lifts a subnormal one into a binade of its own. Dropping
+    # mantissa bits then rounds both.
+    spread = unit + tl.maximum(unit, normal)
+    code = (as_bits(spread) - origin + (noise << (_DROPPED - 16))) >> _DROPPED
+    if SIGNED:
+        code = code | ((as_bits(x) >> 24) & -0x80)
+    else:
+        code = tl.maximum(code, (x > 0).to(tl.int32))
+    return code.to(tl.int8), tl.where(scale < 254, scale, _NOT_FINITE).to(tl.uint8)

@@ -1,0 +1,81 @@
+"""`step_in_backward` for Hugging Face's `Trainer`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import transformers
+from torch import Tensor
+
+from triton_ops import optim
+from triton_ops._runtime.torch_compat import callers_in
+from triton_ops.integrations._common import attach, refuse_clipping
+
+__all__ = ["StepInBackward"]
+
+
+class StepInBackward(transformers.TrainerCallback):
+    """Takes the optimizer's step inside the backward pass, for as long as `train` runs.
+
+    With `track_norm`, the logged `grad_norm` is the true one, for one more read of the gradients.
+    """
+
+    def __init__(self, *, track_norm: bool = True) -> None:
+        self.track_norm = track_norm
+        self.handle: optim.StepInBackward | None = None
+        self._attached = contextlib.ExitStack()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # A run that raised never ended.
+        self._attached.close()
+        if args.max_grad_norm is not None and args.max_grad_norm > 0:
+            refuse_clipping("max_grad_norm", args.max_grad_norm, "0")
+        trainer = _calling_trainer()
+        how = "pass optimizer_cls_and_kwargs=(triton_ops.optim.AdamW, {...}) or optimizers="
+        handle = self.handle = attach(
+            trainer.optimizer, trainer.model_wrapped, self.track_norm, how
+        )
+        self._attached.callback(handle.remove)
+        # No event surrounds the backward pass, and reporters see a log before other callbacks.
+        accelerator = trainer.accelerator
+        backward = functools.partial(_backward, handle, accelerator, accelerator.backward)
+        self._attached.enter_context(mock.patch.object(accelerator, "backward", backward))
+        log = functools.partial(_log, handle, trainer.log)
+        self._attached.enter_context(mock.patch.object(trainer, "log", log))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._attached.close()
+
+
+def _calling_trainer() -> Any:
+    """A callback is given neither the trainer nor the DDP model, so they come from the stack."""
+    for variables in callers_in(transformers.Trainer.__module__):
+        if isinstance(variables.get("self"), transformers.Trainer):
+            return variables["self"]
+    raise RuntimeError("StepInBackward works only as a callback of a transformers.Trainer")
+
+
+def _backward(
+    handle: optim.StepInBackward,
+    accelerator: Any,
+    backward: Callable[..., None],
+    loss: Tensor,
+    **kwargs: Any,
+) -> None:
+    with contextlib.nullcontext() if accelerator.sync_gradients else handle.accumulate():
+        handle._measure(loss, functools.partial(backward, loss, **kwargs))
+        backward(loss, **kwargs)
+
+
+def _log(
+    handle: optim.StepInBackward, log: Callable[..., None], logs: Any, *args: Any, **kwargs: Any
+) -> None:
+    """The trainer takes its own norm when the gradients have already been freed."""
+    logs.pop("grad_norm", None)
+    if "loss" in logs and handle.grad_norm is not None:
+        logs["grad_norm"] = handle.grad_norm.item()
+    log(logs, *args, **kwargs)

@@ -1,0 +1,148 @@
+"""The optimizers whose only state is a momentum: `SGD` and `Lion`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from triton_ops._runtime.torch_compat import calling_checkpoint_layout
+from triton_ops.formulas import updates
+from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
+from triton_ops.optim.base import FusedOptimizer
+from triton_ops.optim.namesake import Namesake, check_one_implementation
+from triton_ops.optim.options import Checks, Group, Options
+from triton_ops.optim.planning import Job
+from triton_ops.optim.state import Slot, State, has
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SGD = Rule(updates.sgd, updates.sgd_coefficients)
+_LION = Rule(updates.lion, updates.lion_coefficients)
+_BUFFER = "momentum_buffer"
+_SGD_SLOTS, _LION_SLOTS = (Slot(_BUFFER),), (Slot("exp_avg"),)
+
+
+def _with_step(saved: State) -> State:
+    """Other libraries count no steps for these rules, since only the first is special."""
+    return {"step": 1, **saved} if saved else saved
+
+
+class SGD(Namesake):
+    """`torch.optim.SGD` in one launch.
+
+    b ← momentum·b + (1 − dampening)·g, or g at first;  w ← w − lr·b, or with `nesterov`
+    w − lr·(g + momentum·b)
+    """
+
+    _TAKES_8_BITS = True
+    _RULE_KEYS = ("momentum", "dampening", "weight_decay", "nesterov")
+    _SHARED_KEYS = ("fused",)
+    _RUNNING_SUM = _BUFFER
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        foreach: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        own = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        check_one_implementation(foreach, options)
+        super().__init__(params, own | {"nesterov": nesterov, "foreach": foreach}, options)
+
+    def _check(self, group: Group, checks: Checks) -> None:
+        momentum, dampening = group["momentum"], group["dampening"]
+        checks.not_negative("momentum value", momentum)
+        checks.not_negative("weight_decay value", group["weight_decay"])
+        checks.require("dampening value", dampening, lambda x: 0 <= x <= 1, "in [0, 1]")
+        if group["nesterov"] and (_is_zero(momentum) or not _is_zero(dampening)):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+
+    def _slots(self, group: Group) -> tuple[Slot, ...]:
+        return () if _is_zero(group["momentum"]) else _SGD_SLOTS
+
+    def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
+        own = (group["momentum"], group["dampening"], group["weight_decay"])
+        return _SGD, (group["lr"], *own, float(group["nesterov"]))
+
+    def _jobs(
+        self,
+        group: Group,
+        parameters: list[Tensor],
+        gradients: list[Any],
+        new_state: dict[Tensor, State],
+    ) -> list[Job]:
+        jobs = super()._jobs(group, parameters, gradients, new_state)
+        for parameter in parameters if new_state else ():
+            old = self.state.get(parameter)
+            if old and has(new_state.get(parameter, {}), _BUFFER) and not has(old, _BUFFER):
+                # Momentum has just been turned on, so this is the buffer's first step.
+                new_state[parameter]["step"].zero_()
+        return jobs
+
+    def _saved_state(self, group: Group, state: State) -> State:
+        """PyTorch's has no count, so ours is left out unless random bits depend on it."""
+        state = super()._saved_state(group, state)
+        is_random = group["rounding"] == "stochastic" or group["state_dtype"] is torch.int8
+        if is_random or "step" not in state or calling_checkpoint_layout() == "flat":
+            return state
+        started = state["step"].is_meta or state["step"] > 0
+        return {key: value for key, value in state.items() if key != "step" and started}
+
+    def _loaded_state(self, group: Group, parameter: Tensor, saved: State) -> State:
+        saved = {key: value for key, value in saved.items() if value is not None}
+        if isinstance(saved.get(_BUFFER), Tensor):
+            saved[_BUFFER] = (
+                saved[_BUFFER].to_dense() if saved[_BUFFER].is_sparse else saved[_BUFFER]
+            )
+        return super()._loaded_state(group, parameter, _with_step(saved))
+
+
+def _is_zero(value: Any) -> bool:
+    return not isinstance(value, Tensor) and value == 0
+
+
+class Lion(FusedOptimizer):
+    """Evolved sign momentum (Chen et al., 2023).
+
+    w ← (1 − lr·λ)w − lr·sign(β₁m + (1 − β₁)g),  m ← β₂m + (1 − β₂)g
+    """
+
+    _TAKES_8_BITS = True
+    _RULE_KEYS = ("betas", "weight_decay")
+    _FOREIGN_KEYS = ("eps",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        own = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "foreach": foreach}
+        super().__init__(params, own, options)
+
+    def _check(self, group: Group, checks: Checks) -> None:
+        checks.betas(group["betas"])
+        checks.not_negative("weight_decay value", group["weight_decay"])
+
+    def _slots(self, group: Group) -> tuple[Slot, ...]:
+        return _LION_SLOTS
+
+    def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
+        return _LION, (group["lr"], *group["betas"], group["weight_decay"])
+
+    def _loaded_state(self, group: Group, parameter: Tensor, saved: State) -> State:
+        return super()._loaded_state(group, parameter, _with_step(saved))
