@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import itertools
 import json
 import sys
 import traceback
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -22,6 +23,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import triton_ops
+from tests.nn import language_models
 from tests.optim.support import CONFIGS, make
 from triton_ops._runtime.launch import Launcher, launching_with
 from triton_ops.optim import step_in_backward
@@ -72,7 +74,7 @@ def train(
                 else contextlib.nullcontext()
             ):
                 losses = [model(batch(step * 9 + micro, rank), **how(rank)) for rank in ranks]
-                (sum(losses) / len(ranks)).backward()
+                (handle.backward if handle else torch.Tensor.backward)(sum(losses) / len(ranks))
         optimizer.step()
         optimizer.zero_grad()
     return model
@@ -160,8 +162,8 @@ def checkpoint_of(model, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
-def resumed(model, rule, folder, **where):
-    optimizer = make(rule, model.parameters())
+def resumed(model, rule, folder, options=None, **where):
+    optimizer = make(rule, model.parameters(), **options or {})
     state = checkpoint_of(model, optimizer)
     dcp.load(state, checkpoint_id=folder / rule, **where)
     set_state_dict(
@@ -254,6 +256,101 @@ def in_backward_pauses_and_notices_clipping(rank, folder):
         with pytest.warns(UserWarning, match="were clipped"):
             optimizer.step()
         handle.remove()
+
+
+@scenario
+def in_backward_clips(rank, folder):
+    for clipping in (CLIP, {"max_tensor_norm": 0.02}):
+        for wrap, micro_batches in itertools.product(
+            (sharded, lambda: DistributedDataParallel(Net())), (1, 2)
+        ):
+            optimizer = make("sgd", (model := wrap()).parameters(), **clipping)
+            handle = step_in_backward(optimizer, model, passes=2)
+            train(model, optimizer, [rank], micro_batches=micro_batches, handle=handle)
+            plain = make("sgd", (wanted := Net()).parameters(), **clipping)
+            with triton_ops.use_backend("torch"):
+                train(wanted, plain, range(WORLD), micro_batches=micro_batches)
+            assert_same_weights(model, wanted)
+            torch.testing.assert_close(handle.grad_norm, plain.grad_norm)
+
+
+@scenario
+def two_passes_under_fsdp2(rank, folder):
+    """They free the gradients, give an input its gradient once, and follow FSDP's accumulation."""
+    results = []
+    for driven in (True, False):
+        optimizer = make("sgd", (model := sharded()).parameters(), **CLIP)
+        backward = (
+            step_in_backward(optimizer, model, passes=2).backward
+            if driven
+            else torch.Tensor.backward
+        )
+        x = batch(0, rank).requires_grad_()
+        backward(model(x))
+        assert sum(p.grad is not None for p in model.parameters()) == (1 if driven else 7)
+        optimizer.step()
+        optimizer.zero_grad()
+        for last in (False, True):
+            model.set_requires_gradient_sync(last)
+            backward(model(batch(1 + last, rank)))
+        optimizer.step()
+        results.append([x.grad, *(whole(p.detach()) for p in model.parameters())])
+    torch.testing.assert_close(*results)
+
+
+@scenario
+def eight_bit_state_under_fsdp2(rank, folder):
+    int8 = {"state_dtype": torch.int8}
+    optimizer = make("adamw", (model := sharded()).parameters(), **int8)
+    step_in_backward(optimizer, model)
+    train(model, optimizer, [rank], range(1))
+    dcp.save(checkpoint_of(model, optimizer), checkpoint_id=folder / "int8/adamw")
+    with pytest.raises(ValueError, match="flatten_optimizer_state_dict=False"):
+        get_state_dict(
+            model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=True)
+        )
+    train(model, optimizer, [rank], range(1, 3))
+
+    again = train(*resumed(sharded(), "adamw", folder / "int8", int8), [rank], range(1, 3))
+    pairs = zip(again.parameters(), model.parameters(), strict=True)
+    assert all(torch.equal(whole(a), whole(b)) for a, b in pairs)
+    # A first step reads the state and rounds nothing, so all of these must agree.
+    wanted = train(*resumed(sharded(), "adamw", folder / "int8"), [rank], range(1, 2))
+    for options in (int8, None):
+        pair = resumed(Net(), "adamw", folder / "int8", options, no_dist=True)
+        assert_same_weights(wanted, train(*pair, range(WORLD), range(1, 2)))
+
+
+@scenario
+def pytorchs_distributed_checkpoints(rank, folder):
+    for rule in ("sgd", "adam", "adagrad"):
+        cls, arguments = CONFIGS[rule]
+        theirs = getattr(torch.optim, cls.__name__)((model := sharded()).parameters(), **arguments)
+        train(model, theirs, [rank], range(1))
+        dcp.save(checkpoint_of(model, theirs), checkpoint_id=folder / rule)
+        again = train(*resumed(Net(), rule, folder, no_dist=True), range(WORLD), range(1, 2))
+        assert_same_weights(train(model, theirs, [rank], range(1, 2)), again)
+
+
+@scenario
+def a_fused_language_model(rank, folder):
+    def shard(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (WORLD,)))
+        return model
+
+    plain = language_models.tiny(device="cpu", tie_word_embeddings=True)
+    losses = [plain(**language_models.batch(each, "cpu")).loss for each in range(WORLD)]
+    wanted = torch.autograd.grad(sum(losses) / WORLD, list(plain.parameters()))
+    for wrap, first in ((DistributedDataParallel, True), (shard, True), (shard, False)):
+        model = copy.deepcopy(plain) if first else wrap(copy.deepcopy(plain))
+        assert not triton_ops.nn.fuse(model, loss=True).skipped
+        wrapped = wrap(model) if first else model
+        output = wrapped(**language_models.batch(rank, "cpu"))
+        output.loss.backward()
+        assert output.logits is None
+        found = [whole(p.grad) for p in model.parameters()]
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
 
 
 @scenario

@@ -187,13 +187,7 @@ def test_maximize_negates_the_gradient(rule):
 def test_a_differentiable_step_passes_gradcheck(rule, checker):
     def stepped(weights, g, lr):
         weights = weights.clone()
-        optimizer = make(
-            rule,
-            [weights],
-            lr=lr,
-            differentiable=True,
-            **({"anchor": False} if rule == "adagrad_da" else {}),
-        )
+        optimizer = make(rule, [weights], lr=lr, differentiable=True)
         for scale in (1, -2):
             weights.grad = g * scale
             optimizer.step()
@@ -202,3 +196,57 @@ def test_a_differentiable_step_passes_gradcheck(rule, checker):
     (weights,), lr = parameters(3), tensor(0.1, torch.float64, grad=True)
     assert torch.autograd.gradcheck(stepped, (weights, gradient(weights, 0).requires_grad_(), lr))
     assert not checker.records
+
+
+@both_backends
+@pytest.mark.parametrize(
+    "options", [{}, {"lr_power": -0.3}, {"initial_accumulator_value": 0}], ids=str
+)
+def test_anchored_ftrl_keeps_the_weights_under_any_schedule(backend, options):
+    (weights,) = parameters((5,))
+    wanted, optimizer = weights.detach().clone(), optim.Ftrl([weights], anchor=True, **options)
+    weights.grad = torch.zeros_like(weights)
+    for lr in (0.0, 1e-3, 0.5):
+        optimizer.param_groups[0]["lr"] = lr
+        with triton_ops.use_backend(backend):
+            optimizer.step()
+        torch.testing.assert_close(weights.detach(), wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+        ("SGD", {}),
+        ("Adam", {"weight_decay": 0.1}),
+        ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+        ("Adagrad", {"lr_decay": 0.1}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("homes", [(optim, torch.optim), (torch.optim, optim)], ids=["to", "from"])
+def test_checkpoints_move_to_and_from_pytorch(name, options, homes):
+    source = getattr(homes[0], name)(parameters((5,), (2, 3)), lr=0.1, **options)
+    target = getattr(homes[1], name)(copy.deepcopy(train(source, 2)))
+    target.load_state_dict(copy.deepcopy(source.state_dict()))
+    torch.testing.assert_close(train(target, 2, first=2), train(source, 2, first=2))
+
+
+def test_sgd_starts_its_buffer_when_momentum_is_turned_on():
+    results = []
+    for home in (optim, torch.optim):
+        optimizer = home.SGD(parameters((5,)), lr=0.1, dampening=0.5)
+        train(optimizer, 2)
+        optimizer.param_groups[0]["momentum"] = 0.9
+        results.append(train(optimizer, 2, first=2))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [(torch.optim.Adamax, optim.Lion), (optim.Lion, optim.AdamW), (optim.Adagrad, optim.SGD)],
+)
+def test_a_new_rule_refuses_anothers_checkpoint(source, target):
+    train(saved := source(parameters((5,))), 1)
+    with pytest.raises(ValueError, match="another optimizer"):
+        target(parameters((5,))).load_state_dict(saved.state_dict())

@@ -20,6 +20,8 @@ def test_a_stored_state_dict_resumes(rule, rounding):
     loaded = optimizer.state_dict()
     torch.testing.assert_close(loaded["state"], stored["state_dict"]["state"], rtol=0, atol=0)
     assert stored["state_dict"]["param_groups"][0].items() <= loaded["param_groups"][0].items()
+    # A distributed checkpoint must have every key of the groups in memory.
+    assert optimizer.param_groups[0].keys() == stored["state_dict"]["param_groups"][0].keys()
     train(optimizer, 1, first=2)
     for found, wanted in zip(
         snapshot(optimizer)[0], stored["weights_after_next_step"], strict=True

@@ -21,19 +21,20 @@ NEAREST = 0x8000
 
 # The float32 mantissa bits that a code drops.
 _DROPPED = tl.constexpr(19)
+_ALL_DROPPED = tl.constexpr(2**19 - 1)
 # From this scale up, the smallest code is a normal float32.
 _LOWEST_SCALE = tl.constexpr(19)
-# A block that held an infinity or a NaN has this scale, and decodes to NaN.
+# A block that held a NaN, or 2¹²⁶ or more, has this scale, and decodes to NaN.
 _NOT_FINITE = tl.constexpr(255)
 
 
 @jit
 def _smallest_normal(SIGNED: tl.constexpr) -> tl.tuple:
-    """Relative to the scale: as a number, and as the bits of that."""
+    """In a block that is scaled to below 1: as a number, and as the bits of that."""
     if SIGNED:
-        return 0.015625, 121 << 23
+        return 0.0078125, 120 << 23
     else:
-        return 0.00006103515625, 113 << 23
+        return 0.000030517578125, 112 << 23
 
 
 @torch_has(lambda x: torch.amax(x, -1, keepdim=True))
@@ -48,10 +49,10 @@ def decoded(code: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tenso
     normal, origin = _smallest_normal(SIGNED)
     code, scale = code.to(tl.int32), scale.to(tl.int32)
     spread = as_float(((code & (0x7F if SIGNED else 0xFF)) << _DROPPED) + origin)
-    unit = tl.minimum(spread * 0.5, spread - normal)
+    doubled = tl.minimum(spread, tl.fma(spread, 2.0, -2 * normal))
     if SIGNED:
-        unit = as_float(as_bits(unit) | (code & -0x80000000))
-    return unit * as_float(tl.where(scale == _NOT_FINITE, 0x7FC00000, scale << 23))
+        doubled = as_float(as_bits(doubled) | (code & -0x80000000))
+    return doubled * as_float(tl.where(scale == _NOT_FINITE, 0x7FC00000, scale << 23))
 
 
 @jit
@@ -62,9 +63,10 @@ def encoded(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tl.tuple:
     """
     normal, origin = _smallest_normal(SIGNED)
     # As integers, a NaN is the largest. The sum leaves room for the largest to be rounded up.
-    largest = tl.minimum(_largest_of_block(as_bits(x) & 0x7FFFFFFF), 0x7F000000)
-    scale = tl.maximum((largest + ((1 << _DROPPED) - 1)) >> 23, _LOWEST_SCALE)
-    unit = tl.abs(x) * as_float((254 - scale) << 23)
+    magnitudes = as_bits(x) & 0x7FFFFFFF
+    largest = tl.minimum(_largest_of_block(magnitudes), 0x7E800000)
+    scale = tl.maximum((largest + _ALL_DROPPED) >> 23, _LOWEST_SCALE)
+    unit = tl.abs(x) * as_float((253 - scale) << 23)
     # This doubles a normal number, and lifts a subnormal one into a binade of its own. Dropping
     # mantissa bits then rounds both.
     spread = unit + tl.maximum(unit, normal)
@@ -72,5 +74,5 @@ def encoded(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tl.tuple:
     if SIGNED:
         code = code | ((as_bits(x) >> 24) & -0x80)
     else:
-        code = tl.maximum(code, (x > 0).to(tl.int32))
-    return code.to(tl.int8), tl.where(scale < 254, scale, _NOT_FINITE).to(tl.uint8)
+        code = tl.maximum(code, tl.minimum(magnitudes, 1))
+    return code.to(tl.int8), tl.where(scale < 253, scale, _NOT_FINITE).to(tl.uint8)

@@ -12,6 +12,9 @@ from triton_ops.formulas.on_torch import torch_has
 _GAMMA = tl.constexpr(0x9E3779B97F4A7C15 - 2**64)
 _FIRST = tl.constexpr(0xBF58476D1CE4E5B9 - 2**64)
 _SECOND = tl.constexpr(0x94D049BB133111EB - 2**64)
+# For `quick_bits`: 2³²/φ, and a multiplier for each draw. All are odd, and part of the format too.
+_GOLDEN = tl.constexpr(0x9E3779B9 - 2**32)
+_MULTIPLIERS = tl.constexpr((0x2C1B3C6D, 0x297A2D39, 0x7FEB352D, 0x45D9F3B5))
 
 
 @jit
@@ -25,6 +28,16 @@ def random_bits(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
     """The `counter`-th 64 bits of the stream `key`, as int64."""
     z = key + counter.to(tl.int64) * _GAMMA
     return _folded(_folded(_folded(z, 30) * _FIRST, 27) * _SECOND, 31)
+
+
+@jit
+def quick_bits(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    """32 bits of the stream `key`, for state in 8 bits, where `random_bits` outlasts the loads.
+
+    Every step here can be undone, so an element's draws are exactly as uniform as the key is.
+    """
+    z = counter.to(tl.int32) * _GOLDEN + key.to(tl.int32)
+    return z ^ ((z >> 15) & 0x1FFFF)
 
 
 @jit
@@ -48,9 +61,12 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 @jit
 def draw(bits: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
     """The DRAW-th 16 random bits of an element, as int32."""
-    if DRAW >= 4:  # 64 bits hold four draws.
-        bits = random_bits(bits, bits * 0 + DRAW // 4)
-    return (bits >> (16 * (DRAW % 4))).to(tl.int32) & 0xFFFF
+    if bits.dtype == tl.int32:
+        return ((bits * _MULTIPLIERS[DRAW]) >> 16) & 0xFFFF
+    else:
+        if DRAW >= 4:  # 64 bits hold four draws.
+            bits = random_bits(bits, bits * 0 + DRAW // 4)
+        return (bits >> (16 * (DRAW % 4))).to(tl.int32) & 0xFFFF
 
 
 @jit

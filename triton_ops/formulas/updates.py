@@ -78,16 +78,38 @@ def adamw_coefficients(
 
 
 @jit
-def adamw(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
-    """A third state is AMSGrad's running maximum."""
-    rate, beta1, rest1, beta2, rest2, eps, kept = coefficients
+def _adam(
+    root: tl.constexpr, w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple
+) -> tl.tuple:
+    """A third state is AMSGrad's running maximum. An eighth coefficient is Adam's weight decay."""
+    if len(coefficients) == 8:
+        rate, beta1, rest1, beta2, rest2, eps, kept, decay = coefficients
+        g = g + decay * w
+    else:
+        rate, beta1, rest1, beta2, rest2, eps, kept = coefficients
     m = beta1 * state[0] + rest1 * g
     v = beta2 * state[1] + rest2 * g * g
     updated = (m, v)
     if len(state) == 3:
         v = maximum(state[2], v)
         updated = updated + (v,)
-    return kept * w - rate * quotient(m, sqrt(v) + eps), updated
+    return kept * w - rate * quotient(m, root(v) + eps), updated
+
+
+@jit
+def adam(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
+    return _adam(sqrt, w, g, state, coefficients)
+
+
+@jit
+def _quick_root(v: tl.tensor) -> tl.tensor:
+    return tl.sqrt(v)
+
+
+@jit
+def coarse_adam(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
+    """For state in 8 bits, where a correctly rounded root would be a tenth of the work."""
+    return _adam(_quick_root, w, g, state, coefficients)
 
 
 @jit
@@ -100,12 +122,6 @@ def adam_coefficients(
     decay: tl.tensor,
 ) -> tl.tuple:
     return adamw_coefficients(t, lr, beta1, beta2, eps, 0 * decay) + (decay,)
-
-
-@jit
-def adam(w: tl.tensor, g: tl.tensor, state: tl.tuple, coefficients: tl.tuple) -> tl.tuple:
-    rate, beta1, rest1, beta2, rest2, eps, kept, decay = coefficients
-    return adamw(w, g + decay * w, state, (rate, beta1, rest1, beta2, rest2, eps, kept))
 
 
 @jit

@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _ADAMAX = Rule(updates.adamax, updates.adamax_coefficients)
-_ADAM = Rule(updates.adam, updates.adam_coefficients)
-_ADAMW = Rule(updates.adamw, updates.adamw_coefficients)
+# Indexed by whether the weight decay is decoupled, and then by whether the state is in 8 bits.
+_ADAM = [
+    [Rule(update, coefficients) for update in (updates.adam, updates.coarse_adam)]
+    for coefficients in (updates.adam_coefficients, updates.adamw_coefficients)
+]
 _ADAMAX_SLOTS = Slot("exp_avg"), Slot("exp_inf", signed=False)
 _ADAMW_SLOTS = (
     Slot("exp_avg"),
@@ -45,6 +48,11 @@ class _AdamFamily(Namesake):
         checks.not_negative("epsilon value", group["eps"])
         checks.betas(group["betas"])
         checks.not_negative("weight_decay value", group["weight_decay"])
+
+
+def _adam_rule(group: Group, *, decoupled: bool) -> tuple[Rule, tuple[Hyperparameter, ...]]:
+    rule = _ADAM[decoupled][group["state_dtype"] is torch.int8]
+    return rule, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
 
 
 def _functional(
@@ -129,7 +137,7 @@ class AdamW(_AdamFamily):
         return _ADAMW_SLOTS[: 3 if group["amsgrad"] else 2]
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
-        return _ADAMW, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+        return _adam_rule(group, decoupled=True)
 
     def _native(self, group: Group) -> Callable[[Sequence[Entry]], None] | None:
         return _functional(adamw, 3, group, amsgrad=group["amsgrad"]) if group["eps"] > 0 else None
@@ -164,8 +172,7 @@ class Adam(_AdamFamily):
         return _ADAMW_SLOTS[: 3 if group["amsgrad"] else 2]
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
-        hyperparameters = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
-        return _ADAMW if group[DECOUPLED] else _ADAM, hyperparameters
+        return _adam_rule(group, decoupled=bool(group[DECOUPLED]))
 
     def _native(self, group: Group) -> Callable[[Sequence[Entry]], None] | None:
         extras = {key: group[key] for key in ("amsgrad", DECOUPLED)}

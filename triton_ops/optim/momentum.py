@@ -89,21 +89,37 @@ class SGD(Namesake):
                 new_state[parameter]["step"].zero_()
         return jobs
 
-    def _saved_state(self, group: Group, state: State) -> State:
-        """PyTorch's has no count, so ours is left out unless random bits depend on it."""
-        state = super()._saved_state(group, state)
-        is_random = group["rounding"] == "stochastic" or group["state_dtype"] is torch.int8
-        if is_random or "step" not in state or calling_checkpoint_layout() == "flat":
-            return state
-        started = state["step"].is_meta or state["step"] > 0
-        return {key: value for key, value in state.items() if key != "step" and started}
+    def state_dict(self) -> dict[str, Any]:
+        """The state has PyTorch's keys, so the step counts stand beside it, under `"steps"`.
+
+        A distributed checkpoint has no such place. There they stay in the state if random bits
+        depend on them, and are otherwise left out.
+        """
+        checkpoint, layout, steps = super().state_dict(), calling_checkpoint_layout(), {}
+        state = checkpoint["state"]
+        for own, saved in zip(self.param_groups, checkpoint["param_groups"], strict=True):
+            is_random = own["rounding"] == "stochastic" or own["state_dtype"] is torch.int8
+            if is_random or layout == "flat":
+                continue
+            for index in [each for each in saved["params"] if each in state]:
+                if "step" in (held := dict(state.pop(index))):
+                    steps[index] = held.pop("step")
+                if held:
+                    state[index] = held
+        return checkpoint | {"steps": steps}
+
+    def _read_checkpoint(self, checkpoint: dict[str, Any]) -> tuple[list[Group], dict[Any, State]]:
+        state = dict(checkpoint["state"])
+        for index, step in checkpoint.get("steps", {}).items():
+            state[index] = {**state.get(index, {}), "step": step}
+        return super()._read_checkpoint(checkpoint | {"state": state})
 
     def _loaded_state(self, group: Group, parameter: Tensor, saved: State) -> State:
         saved = {key: value for key, value in saved.items() if value is not None}
-        if isinstance(saved.get(_BUFFER), Tensor):
-            saved[_BUFFER] = (
-                saved[_BUFFER].to_dense() if saved[_BUFFER].is_sparse else saved[_BUFFER]
-            )
+        if getattr(saved.get(_BUFFER), "is_sparse", False):
+            saved[_BUFFER] = saved[_BUFFER].to_dense()
+        if self._slots(group) and saved.keys() == {"step"}:
+            return {}  # Momentum was turned on after this parameter's last step.
         return super()._loaded_state(group, parameter, _with_step(saved))
 
 

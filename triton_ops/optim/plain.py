@@ -160,4 +160,4 @@ def _random_bits(entry: Entry, seed: int, t: Tensor, rows: Any) -> Tensor:
     for index, stride in zip(indices, strides, strict=True):
         places = places[..., None] + index * stride
     key = on_torch(rounding.stream_key)(torch.full_like(t, seed, dtype=torch.int64), t.detach())
-    return on_torch(rounding.random_bits)(key, places)
+    return on_torch(rounding.quick_bits if entry.scales else rounding.random_bits)(key, places)

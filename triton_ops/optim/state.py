@@ -66,7 +66,7 @@ class Schema(NamedTuple):
             elif key in state:
                 state[key] = state[key].to(parameter.device)
             elif initial is None:
-                state[key] = parameter.detach().clone()
+                state[key] = parameter.clone()
             else:
                 value = complex(initial, initial) if parameter.is_complex() else initial
                 state[key] = torch.full_like(parameter, value, dtype=self._dtype(slot, parameter))

@@ -15,6 +15,7 @@ from triton_ops.formulas.codes import decoded, encoded
 from triton_ops.formulas.rounding import (
     compensated,
     draw,
+    quick_bits,
     random_bits,
     rounding_error,
     stochastic_bfloat16,
@@ -157,7 +158,9 @@ def apply_rule(
     weights, updated = recipe.update(w, g, state, coefficients)
 
     bits = None
-    if keys is not None:
+    if len(scales) > 0:
+        bits = quick_bits(tl.load(keys + owner), places)
+    elif keys is not None:
         bits = random_bits(tl.load(keys + owner), places)
     for i in tl.static_range(len(updated)):
         if len(scales) > 0:
@@ -228,7 +231,7 @@ def _tile(
         starts, scales = first + lanes * _CODE_BLOCK, ()
         for i in tl.static_range(SCALES):
             base = tl.load(addresses + i).to(tl.pointer_type(tl.uint8))
-            scales = scales + ((base + (first // _CODE_BLOCK + lanes), starts < count),)
+            scales = scales + ((base + first // _CODE_BLOCK + lanes, starts < count),)
         return starts + tl.arange(0, _CODE_BLOCK)[None, :], scales
 
 
