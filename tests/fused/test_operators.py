@@ -210,7 +210,10 @@ LOOSER = {
         for name in ("addcmul", "gelu", "tanh", "tanhshrink", "mish", "sigmoid", "logaddexp2")
     },
     # One rounding of a term that cancels. The last bit of `exp` differs between processors.
-    **{name: {"slack": 1} for name in ("logaddexp", "poisson_nll_loss")},
+    **{
+        name: {"slack": 1}
+        for name in ("logaddexp", "poisson_nll_loss", "binary_cross_entropy_with_logits")
+    },
     **{name: {"slack": 8, "ulps": 128} for name in ("digamma", "lgamma")},
     # Their errors grow with the logarithm of the result.
     **{name: {"ulps": 128} for name in ("pow", "float_power")},

@@ -53,7 +53,7 @@ def batch(seed=0, device=DEVICE):
 def loss_and_gradients(model, call=None, **inputs):
     torch.manual_seed(1)  # The same dropout.
     model.zero_grad()
-    output = (call or model)(**batch(device=model.device) | inputs)
+    output = (model if call is None else call)(**batch(device=model.device) | inputs)
     output[0].backward()
     return output, [output[0].detach(), *(p.grad for p in model.parameters() if p.requires_grad)]
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import triton_ops
 from tests.nn.language_models import batch, tiny
-from tests.optim.support import both_backends, gradient, make, parameters
+from tests.optim.support import both_backends, gradient, parameters
 from tests.support import DEVICE, launches, randn, tensor
 from triton_ops import optim
 from triton_ops.optim import step_in_backward
@@ -160,18 +160,25 @@ def test_an_error_in_the_first_pass_changes_nothing():
 @pytest.mark.xdist_group("transformers")
 @either_clipping
 def test_a_transformer_trains_in_under_four_and_a_half_bytes_a_parameter(clipping):
-    sizes = {"hidden_size": 512, "intermediate_size": 1536, "head_dim": 64, "num_hidden_layers": 6}
-    tiny(device="meta")  # Imports what it needs outside the count.
-    with triton_ops.use_backend("torch"), Cpu().peak_memory() as peak:
-        model = tiny(device="cpu", dtype=torch.bfloat16, **sizes)
-        triton_ops.nn.fuse(model, loss=True)
+    """TinyLlama's shapes, with half of its layers. The meta device holds and computes nothing."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 11}
+    sizes |= {
+        "vocab_size": 32000,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+    }
+    with Cpu().peak_memory() as peak:
+        with torch.device("meta"):
+            model = tiny(device="meta", dtype=torch.bfloat16, **sizes)
+        triton_ops.nn.fuse(model, loss=True, scratch_bytes=2**25)
         options = {"rounding": "stochastic", "state_dtype": torch.int8, **clipping}
-        optimizer = make("adamw", model.parameters(), amsgrad=False, lr=1e-4, **options)
+        optimizer = optim.AdamW(model.parameters(), **options)
         handle = step_in_backward(optimizer, model, passes=2)
+        mask = torch.zeros(2, 1, 6, 6, dtype=torch.bfloat16, device="meta")
         for step in range(2):
-            handle.backward(model(**batch(step, "cpu")).loss)
+            handle.backward(model(**batch(step, "meta"), attention_mask=mask).loss)
             optimizer.step()
             optimizer.zero_grad()
     per_parameter = peak.bytes / sum(p.numel() for p in model.parameters())
-    print(per_parameter)
     assert 4.06 < per_parameter <= 4.5

@@ -19,6 +19,7 @@ from tests.optim.support import (
 )
 from tests.support import DEVICE, INF, NAN, ROOT, launches, relaid, tensor
 from triton_ops import optim
+from triton_ops.formulas.codes import MAGNITUDE, SIGNED, SQUARE
 from triton_ops.optim import eight_bit, plain
 
 RULES = ["adamw", "adam", "adamax", "sgd", "lion"]
@@ -27,12 +28,12 @@ INT8 = {"state_dtype": torch.int8}
 STORED = ROOT / "tests/data/checkpoints/eight_bit_1.pt"
 
 
-def table_of_values(signed):
+def table_of_values(kind):
     """Each code's value in a block of scale 127, from the format's description."""
-    top = 7 if signed else 15
+    top = 15 if kind == SQUARE else 7
     fields = [divmod(code, 16) for code in range(16 * (top + 1))]
     values = [(16 * (e > 0) + m) / 16 * 2.0 ** (max(e, 1) - top) for e, m in fields]
-    return tensor(values + [-each for each in values] * signed)
+    return tensor(values + [-each for each in values] * (kind == SIGNED))
 
 
 def floats_of(optimizer):
@@ -43,22 +44,23 @@ def floats_of(optimizer):
     return [{k: v for k, v in other.state[p].items() if k != "step"} for p in own]
 
 
-@pytest.mark.parametrize("signed", [False, True])
-def test_every_code(signed):
-    codes, scales = torch.arange(256, device=DEVICE).to(torch.int8), tensor([127] * 8, torch.uint8)
-    values = eight_bit.decode(codes, scales, signed)
-    assert torch.equal(values, table_of_values(signed))
+@pytest.mark.parametrize("kind", [SIGNED, MAGNITUDE, SQUARE])
+def test_every_code(kind):
+    codes = torch.arange(128 if kind == MAGNITUDE else 256, device=DEVICE).to(torch.int8)
+    scales = tensor([127] * (len(codes) // 32), torch.uint8)
+    values = eight_bit.decode(codes, scales, kind)
+    assert torch.equal(values, table_of_values(kind))
     assert torch.equal(values.bfloat16().float(), values)
-    assert torch.equal(eight_bit.decode(*eight_bit.encode(values, None, signed), signed), values)
+    assert torch.equal(eight_bit.decode(*eight_bit.encode(values, None, kind), kind), values)
 
 
-@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize("kind", [SIGNED, MAGNITUDE, SQUARE])
 @pytest.mark.parametrize("size", [1e-30, 1e-3, 0.999, 1e30])
-def test_rounding_is_right_on_average_and_within_a_step(signed, size):
+def test_rounding_is_right_on_average_and_within_a_step(kind, size):
     x = size * tensor([1.0, 0.7, 0.051, 0.0013] * 8)
-    x = x * tensor([1, -1] * 16) if signed else x
+    x = x * tensor([1, -1] * 16) if kind == SIGNED else x
     noise = torch.arange(2**16, dtype=torch.int32, device=DEVICE)[::16, None].expand(-1, 32)
-    found = eight_bit.decode(*eight_bit.encode(x.expand(noise.shape), noise, signed), signed)
+    found = eight_bit.decode(*eight_bit.encode(x.expand(noise.shape), noise, kind), kind)
     torch.testing.assert_close(found.double().mean(0), x.double(), rtol=1e-3, atol=0)
     assert ((found - x).abs() <= (x.abs() / 16).clamp_min(size * 2**-9)).all()
 

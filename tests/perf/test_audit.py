@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.real_blocks, pytest.mark.unchecked]
 MAIN = [("sm_90", torch.float32)]
 
 
-def test_the_command_writes_counted_and_compiled_figures(tmp_path, capsys):
+def test_the_command_writes_counted_and_compiled_figures(tmp_path, capsys, monkeypatch):
     page = tmp_path / "page.md"
     page.write_text("Kept.\n<!-- figures -->\nstale\n<!-- /figures -->\n")
     arguments = ["audit", "xlogy:odd", "--targets", "sm_90", "gfx942", "--out", str(tmp_path)]

@@ -1,8 +1,8 @@
 """Optimizer state in 8 bits: tiny floats, with one power of two for each block of 32.
 
-A signed code has a sign, 3 exponent bits and 4 mantissa bits. An unsigned one has 4 and 4. Both
-have subnormals, and their largest binade is that of the block's largest number. A scale is that
-binade's float32 exponent field. So every decoded number is exactly a bfloat16.
+A code has 4 mantissa bits, and subnormals. Its largest binade is that of the block's largest
+number, and a scale is that binade's float32 exponent field. So every decoded number is exactly a
+bfloat16.
 
 This is version 1 of a stored format. A change needs new keys in `optim/eight_bit.py`.
 """
@@ -16,6 +16,11 @@ from triton_ops.formulas.on_torch import torch_has
 from triton_ops.formulas.rounding import as_bits, as_float
 
 BLOCK = 32
+# The kinds of code. SIGNED has a sign and 3 exponent bits. The other two are for what a first
+# moment is divided by. They never round to 0, and reach no further down than that moment, so its
+# rounding cannot make a large step: MAGNITUDE has 3 exponent bits too, and SQUARE has 4.
+SIGNED, MAGNITUDE, SQUARE = range(3)
+_SIGNED, _SQUARE = tl.constexpr(SIGNED), tl.constexpr(SQUARE)
 # The noise with which `encoded` rounds to the nearest code.
 NEAREST = 0x8000
 
@@ -29,9 +34,9 @@ _NOT_FINITE = tl.constexpr(255)
 
 
 @jit
-def _smallest_normal(SIGNED: tl.constexpr) -> tl.tuple:
+def _smallest_normal(KIND: tl.constexpr) -> tl.tuple:
     """In a block that is scaled to below 1: as a number, and as the bits of that."""
-    if SIGNED:
+    if KIND != _SQUARE:
         return 0.0078125, 120 << 23
     else:
         return 0.000030517578125, 112 << 23
@@ -44,24 +49,21 @@ def _largest_of_block(x: tl.tensor) -> tl.tensor:
 
 
 @jit
-def decoded(code: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+def decoded(code: tl.tensor, scale: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """`code` is int8 with a row for each block, and `scale` a column of uint8."""
-    normal, origin = _smallest_normal(SIGNED)
+    normal, origin = _smallest_normal(KIND)
     code, scale = code.to(tl.int32), scale.to(tl.int32)
-    spread = as_float(((code & (0x7F if SIGNED else 0xFF)) << _DROPPED) + origin)
+    spread = as_float(((code & (0xFF if KIND == _SQUARE else 0x7F)) << _DROPPED) + origin)
     doubled = tl.minimum(spread, tl.fma(spread, 2.0, -2 * normal))
-    if SIGNED:
+    if KIND == _SIGNED:
         doubled = as_float(as_bits(doubled) | (code & -0x80000000))
     return doubled * as_float(tl.where(scale == _NOT_FINITE, 0x7FC00000, scale << 23))
 
 
 @jit
-def encoded(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tl.tuple:
-    """The codes and scales of float32 blocks. With 16 random bits as `noise`, right on average.
-
-    An unsigned number above 0 keeps a code above 0, since it will be divided by.
-    """
-    normal, origin = _smallest_normal(SIGNED)
+def encoded(x: tl.tensor, noise: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+    """The codes and scales of float32 blocks. With 16 random bits as `noise`, right on average."""
+    normal, origin = _smallest_normal(KIND)
     # As integers, a NaN is the largest. The sum leaves room for the largest to be rounded up.
     magnitudes = as_bits(x) & 0x7FFFFFFF
     largest = tl.minimum(_largest_of_block(magnitudes), 0x7E800000)
@@ -71,7 +73,7 @@ def encoded(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tl.tuple:
     # mantissa bits then rounds both.
     spread = unit + tl.maximum(unit, normal)
     code = (as_bits(spread) - origin + (noise << (_DROPPED - 16))) >> _DROPPED
-    if SIGNED:
+    if KIND == _SIGNED:
         code = code | ((as_bits(x) >> 24) & -0x80)
     else:
         code = tl.maximum(code, tl.minimum(magnitudes, 1))

@@ -13,6 +13,7 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from triton_ops.formulas import updates
+from triton_ops.formulas.codes import MAGNITUDE, SQUARE
 from triton_ops.kernels.engines.multi_tensor.batch import Entry
 from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
 from triton_ops.optim.compatibility import DECOUPLED
@@ -29,11 +30,11 @@ _ADAM = [
     [Rule(update, coefficients) for update in (updates.adam, updates.coarse_adam)]
     for coefficients in (updates.adam_coefficients, updates.adamw_coefficients)
 ]
-_ADAMAX_SLOTS = Slot("exp_avg"), Slot("exp_inf", signed=False)
+_ADAMAX_SLOTS = Slot("exp_avg"), Slot("exp_inf", code=MAGNITUDE)
 _ADAMW_SLOTS = (
     Slot("exp_avg"),
-    Slot("exp_avg_sq", signed=False),
-    Slot("max_exp_avg_sq", signed=False),
+    Slot("exp_avg_sq", code=SQUARE),
+    Slot("max_exp_avg_sq", code=SQUARE),
 )
 
 

@@ -49,15 +49,15 @@ def _unblocked(blocks: Tensor, like: Tensor) -> Tensor:
     return blocks.flatten()[: like.numel()].view(like.shape)
 
 
-def decode(codes: Tensor, scales: Tensor, signed: bool) -> Tensor:
+def decode(codes: Tensor, scales: Tensor, kind: int) -> Tensor:
     """Some whole blocks, or a tensor's last ones, in float32."""
-    return _unblocked(on_torch(formulas.decoded)(_blocks(codes), scales[:, None], signed), codes)
+    return _unblocked(on_torch(formulas.decoded)(_blocks(codes), scales[:, None], kind), codes)
 
 
-def encode(values: Tensor, noise: Tensor | None, signed: bool) -> tuple[Tensor, Tensor]:
+def encode(values: Tensor, noise: Tensor | None, kind: int) -> tuple[Tensor, Tensor]:
     """The reverse of `decode`. With no `noise` it rounds to the nearest code."""
     rounding = NEAREST if noise is None else _blocks(noise)
-    codes, scales = on_torch(formulas.encoded)(_blocks(values.float()), rounding, signed)
+    codes, scales = on_torch(formulas.encoded)(_blocks(values.float()), rounding, kind)
     return _unblocked(codes, values), scales[:, 0]
 
 
@@ -66,19 +66,19 @@ def _slices(codes: Tensor) -> Iterator[tuple[slice, slice]]:
         yield slice(start, start + _SLICE), slice(start // BLOCK, (start + _SLICE) // BLOCK)
 
 
-def as_floats(codes: Tensor, scales: Tensor, signed: bool, dtype: torch.dtype) -> Tensor:
+def as_floats(codes: Tensor, scales: Tensor, kind: int, dtype: torch.dtype) -> Tensor:
     """A whole tensor of state, which may be sharded. Even bfloat16 holds it exactly."""
     values = torch.empty_like(codes, dtype=dtype, memory_format=torch.contiguous_format)
     source, target = local_shard(codes).flatten(), local_shard(values).view(-1)
     for elements, blocks in _slices(source):
-        target[elements] = decode(source[elements], scales[blocks].to(source.device), signed)
+        target[elements] = decode(source[elements], scales[blocks].to(source.device), kind)
     return values
 
 
-def as_codes(values: Tensor, parameter: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
+def as_codes(values: Tensor, parameter: Tensor, kind: int) -> tuple[Tensor, Tensor]:
     """The reverse of `as_floats`, on the parameter's device. `values` is sharded as that is."""
     codes, scales = zeros(parameter)
     source, target = local_shard(values.detach()).flatten(), local_shard(codes).view(-1)
     for elements, blocks in _slices(source):
-        target[elements], scales[blocks] = encode(source[elements].to(scales.device), None, signed)
+        target[elements], scales[blocks] = encode(source[elements].to(scales.device), None, kind)
     return codes, scales

@@ -78,7 +78,7 @@ def update(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: bool) -
 
 
 def _update_slice(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: bool) -> None:
-    operands, g, step, _, scales, signed = entry
+    operands, g, step, _, scales, kinds = entry
     compute = arithmetic_dtype(operands)
     rows: Any = ...
     if g.is_sparse:
@@ -107,7 +107,7 @@ def _update_slice(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: 
     # Autograd must keep the old values, which are about to be overwritten.
     w, *state = (each[rows].to(compute, copy=torch.is_grad_enabled()) for each in operands)
     for i, own in enumerate(scales):
-        state[i] = eight_bit.decode(operands[i + 1], own, signed[i]).to(compute)
+        state[i] = eight_bit.decode(operands[i + 1], own, kinds[i]).to(compute)
     if kahan:
         w = on_torch(rounding.compensated)(w, state.pop(), operands[0].dtype)
     g = g.to(compute) * factor.to(compute)
@@ -123,7 +123,7 @@ def _update_slice(entry: Entry, settings: Settings, scaling: Scaling, *, kahan: 
 
     def write(i: int, value: Tensor, condition: Tensor | None) -> None:
         if operands[i].dtype == torch.int8:
-            value, scale = eight_bit.encode(value, on_torch(rounding.draw)(bits, i), signed[i - 1])
+            value, scale = eight_bit.encode(value, on_torch(rounding.draw)(bits, i), kinds[i - 1])
             scales[i - 1].copy_(_chosen(condition, scale, scales[i - 1], ...))
         elif settings.stochastic and operands[i].dtype == torch.bfloat16:
             value = on_torch(rounding.stochastic_bfloat16)(value, bits, i)

@@ -12,6 +12,7 @@ from triton_ops._runtime.backend import is_dtensor
 from triton_ops._runtime.checks import check_dtype, check_tensor
 from triton_ops._runtime.dtypes import FLOATS, compute_dtype
 from triton_ops._runtime.torch_compat import local_shard
+from triton_ops.formulas.codes import SIGNED
 from triton_ops.optim import eight_bit
 from triton_ops.optim.eight_bit import codes_key, scales_key
 from triton_ops.optim.sharding import placed_like
@@ -25,12 +26,12 @@ COMPLEX = (torch.complex128, torch.complex64)
 class Slot(NamedTuple):
     """One tensor of state. With no `initial` value, it starts as an exact copy of the weights.
 
-    One that is not `signed` is never negative, which gives its 8-bit codes another bit.
+    `code` is the kind of code that holds it in 8 bits.
     """
 
     key: str
     initial: float | None = 0.0
-    signed: bool = True
+    code: int = SIGNED
 
 
 class Schema(NamedTuple):
@@ -97,10 +98,10 @@ class Schema(NamedTuple):
     def decoded(self, state: State) -> State:
         """A copy of the dict with any codes as bfloat16, which holds them exactly."""
         state = dict(state)
-        for key, _, signed in self.slots:
+        for key, _, code in self.slots:
             if codes_key(key) in state:
                 pair = state.pop(codes_key(key)), state.pop(scales_key(key))
-                state[key] = eight_bit.as_floats(*pair, signed, torch.bfloat16)
+                state[key] = eight_bit.as_floats(*pair, code, torch.bfloat16)
         return state
 
     def _names(self) -> list[str]:
@@ -118,14 +119,14 @@ class Schema(NamedTuple):
                 state[names[1]] = scales.to(device).contiguous()
                 return
             dtype = torch.bfloat16 if slot in self.coded else self._dtype(slot, parameter)
-            values = eight_bit.as_floats(codes, scales, slot.signed, dtype)
+            values = eight_bit.as_floats(codes, scales, slot.code, dtype)
             state[key] = torch.empty_like(parameter, dtype=dtype)
             local_shard(state[key]).copy_(local_shard(placed_like(values, parameter)))
         if key in state:
             _check_like(optimizer, key, state[key], parameter)
             state[key] = placed_like(state[key], parameter)
             if slot in self.coded:
-                pair = eight_bit.as_codes(state.pop(key), parameter, slot.signed)
+                pair = eight_bit.as_codes(state.pop(key), parameter, slot.code)
                 state.update(zip(names, pair, strict=True))
 
     def _dtype(self, slot: Slot, parameter: Tensor) -> torch.dtype:

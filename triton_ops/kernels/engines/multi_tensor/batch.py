@@ -62,7 +62,7 @@ class Placement(NamedTuple):
 class Entry(NamedTuple):
     """One parameter, as real tensors of one shape. `operands` are the weights, then the state.
 
-    For each state in 8 bits, the operand is its codes, and there are `scales` and a `signed`.
+    A state in 8 bits has its codes there, and an entry in `scales` and in `kinds`.
     """
 
     operands: Sequence[Tensor]
@@ -70,7 +70,7 @@ class Entry(NamedTuple):
     step: Tensor
     placement: Placement
     scales: Sequence[Tensor] = ()
-    signed: tuple[bool, ...] = ()
+    kinds: tuple[int, ...] = ()
 
 
 def arithmetic_dtype(operands: Sequence[Tensor]) -> torch.dtype:
@@ -86,7 +86,7 @@ class _Constants(Constant):
     gradient_dtype: torch.dtype
     dtypes: tuple[Any, ...]
     kahan: bool
-    signed: tuple[bool, ...]
+    kinds: tuple[int, ...]
     meta: dict[str, Any]
 
 
@@ -95,7 +95,7 @@ class _Constants(Constant):
 def _constants(
     dtypes: tuple[torch.dtype, ...],
     kahan: bool,
-    signed: tuple[bool, ...],
+    kinds: tuple[int, ...],
     rank: int,
     wide_offsets: bool,
     block: int,
@@ -106,7 +106,7 @@ def _constants(
     compute = torch.float64 if torch.float64 in operands else torch.float32
     meta = {
         "GRADIENT": TRITON_DTYPES[gradient],
-        "SCALES": len(signed),
+        "SCALES": len(kinds),
         "RANK": rank,
         "INDEX": tl.int64 if wide_offsets else tl.int32,
         "BLOCK": block,
@@ -115,7 +115,7 @@ def _constants(
         **register_cap(compute, block // (32 * warps)),
     }
     stored = tuple(TRITON_DTYPES[each] for each in operands)
-    return _Constants(step, compute, gradient, stored, kahan, signed, meta)
+    return _Constants(step, compute, gradient, stored, kahan, kinds, meta)
 
 
 class Batch:
@@ -143,7 +143,7 @@ class Batch:
         dtypes = tuple(t.dtype for t in (*first.operands, first.gradient, first.step))
         wide = index_dtype(max(reach for _, reach in walks)) is tl.int64
         tile = config["block"], config["warps"]
-        self._constants = _constants(dtypes, kahan, first.signed, rank, wide, *tile)
+        self._constants = _constants(dtypes, kahan, first.kinds, rank, wide, *tile)
 
     def _uploaded(self, values: Sequence[int]) -> Tensor:
         return upload(torch.frombuffer(array.array("q", values), dtype=torch.int64), self.device)
@@ -200,7 +200,7 @@ def _update(
 ) -> None:
     settings, scaling = unflattened(rest)
     step_dtype = TRITON_DTYPES[constants.step_dtype]
-    random = settings.stochastic or bool(constants.signed)
+    random = settings.stochastic or bool(constants.kinds)
     scalars, keys = advance(
         steps, step_dtype, constants.compute, settings, scaling, tensors, random=random
     )
@@ -208,7 +208,7 @@ def _update(
         update_kernel,
         (len(owners),),
         table.device,
-        recipe(settings.rule, constants.kahan, settings.stochastic, constants.signed),
+        recipe(settings.rule, constants.kahan, settings.stochastic, constants.kinds),
         table,
         owners,
         gradients,

@@ -147,7 +147,7 @@ def apply_rule(
     for i in tl.static_range(STATES):
         value = tl.load(operands[i + 1], mask)
         if len(scales) > 0:
-            value = decoded(value, tl.load(scales[i][0], scales[i][1]), recipe.signed >> i & 1)
+            value = decoded(value, tl.load(scales[i][0], scales[i][1]), recipe.kinds >> 2 * i & 3)
         state = state + (value.to(COMPUTE),)
     coefficients = ()
     for i in tl.static_range(COEFFICIENTS, COEFFICIENTS + recipe.coefficients):
@@ -165,7 +165,7 @@ def apply_rule(
     for i in tl.static_range(len(updated)):
         if len(scales) > 0:
             inside = tl.where(mask, updated[i].to(tl.float32), 0)
-            code, scale = encoded(inside, draw(bits, i + 1), recipe.signed >> i & 1)
+            code, scale = encoded(inside, draw(bits, i + 1), recipe.kinds >> 2 * i & 3)
             tl.store(operands[i + 1], code, mask)
             tl.store(scales[i][0], scale, scales[i][1])
         else:

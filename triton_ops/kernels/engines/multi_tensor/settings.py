@@ -82,7 +82,7 @@ def unflattened(arguments: Sequence[Any]) -> tuple[Settings, Scaling]:
 class Recipe(NamedTuple):
     """The constants of `apply_rule`. Under `kahan`, the last operand is the compensation.
 
-    `signed` has a bit for each state in 8 bits.
+    `kinds` has two bits for each state in 8 bits, which give its kind of code.
     """
 
     update: JitFunction
@@ -90,17 +90,17 @@ class Recipe(NamedTuple):
     reads_weights: Any
     kahan: Any
     stochastic: Any
-    signed: Any
+    kinds: Any
 
 
 @functools.cache
 def recipe(
-    rule: Rule, kahan: bool = False, stochastic: bool = False, signed: tuple[bool, ...] = ()
+    rule: Rule, kahan: bool = False, stochastic: bool = False, kinds: tuple[int, ...] = ()
 ) -> Recipe:
     with without_modes():
         ones = [torch.ones((), device="cpu")] * rule.coefficients.fn.__code__.co_argcount
         count = len(on_torch(rule.coefficients)(*ones))
-    bits = sum(each << i for i, each in enumerate(signed))
+    bits = sum(each << 2 * i for i, each in enumerate(kinds))
     constants = (count, rule.reads_weights, int(kahan), stochastic, bits)
     return Recipe(rule.update, *map(tl.constexpr, constants))
 
