@@ -1,8 +1,8 @@
 """Compares the held-out loss after training with state in 8 bits and in float32, over three seeds.
 
 `digits` trains an MLP on scikit-learn's digits with Adamax, SGD and Lion. `distilgpt2` fine-tunes
-that model with AdamW, on the language reference that comes with Python. Weights are float32, so that
-only the state differs, and a seed gives both runs the same batches.
+that model with AdamW, on the language reference that comes with Python. Weights are float32, so
+that only the state differs, and a seed gives both runs the same batches.
 """
 
 import argparse

@@ -1,9 +1,13 @@
-"""Fine-tunes a language model in bfloat16 on a text file, with no float32 copy of the weights.
+"""Fine-tunes a whole language model on a text file, in the least memory, and prints the peak.
+
+The weights are bfloat16 with no float32 copy, AdamW's state is in 8 bits, the logits never exist
+whole, and the gradients are clipped, applied and freed inside the backward pass.
 
 Needs `transformers`, and downloads distilbert/distilgpt2 unless given another model.
 """
 
 import argparse
+import contextlib
 import math
 import sys
 import tempfile
@@ -14,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import triton_ops
+from triton_ops.perf.common.machine import this_machine
 
 
 def refuse(message: str) -> NoReturn:
@@ -47,6 +52,14 @@ def arguments() -> argparse.Namespace:
     return args
 
 
+def print_memory(model: torch.nn.Module, above_weights: int) -> None:
+    total = above_weights + sum(each.nbytes for each in model.parameters())
+    each = total / sum(each.numel() for each in model.parameters())
+    print(
+        f"peak memory {total / 2**20:,.0f} MiB with the activations, {each:.2f} bytes a parameter"
+    )
+
+
 def main() -> None:
     args = arguments()
     try:
@@ -68,22 +81,32 @@ def main() -> None:
     model.to(device).train()
     if args.length > (most := model.config.max_position_embeddings):
         refuse(f"--length must be at most the model's {most}")
+    triton_ops.nn.fuse(model, loss=True, scratch_bytes=2**24)
     optimizer = triton_ops.optim.AdamW(
-        model.parameters(), args.lr, rounding=args.rounding, max_grad_norm=1.0
+        model.parameters(),
+        args.lr,
+        rounding=args.rounding,
+        state_dtype=torch.int8,
+        max_grad_norm=1.0,
     )
+    handle = triton_ops.optim.step_in_backward(optimizer, model, passes=2)
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     print(f"{len(tokens):,} tokens; backend {triton_ops.active_backend(device)} on {device}")
 
     step, interrupted = 0, False
     try:
         for step in range(1, args.steps + 1):
             batch = samples[torch.randint(len(samples), (args.batch,))].to(device)
-            logits = model(batch[:, :-1]).logits
-            loss = triton_ops.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            with this_machine().peak_memory() if step == 1 else contextlib.nullcontext() as peak:
+                loss = model(batch, labels=batch, use_cache=False).loss
+                handle.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            if peak:
+                print_memory(model, peak.bytes)
             if step in (1, args.steps) or step % 10 == 0:
-                norm = optimizer.grad_norm
+                norm = handle.grad_norm
                 print(f"step {step}: loss {loss.item():.3f}, gradient norm {norm:.2f}")
                 if not loss.isfinite():
                     sys.exit("error: training diverged, so nothing is saved; lower --lr")

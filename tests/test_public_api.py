@@ -7,6 +7,7 @@ import argparse
 import inspect
 import re
 
+import pytest
 import torch
 
 import triton_ops
@@ -58,6 +59,10 @@ def surface():
         for name in sorted(module.__all__):
             if not inspect.ismodule(value := getattr(module, name)):
                 yield from described(f"{module.__name__}.{name}", value)
+    for library in ("lightning", "transformers"):
+        module = pytest.importorskip(f"triton_ops.integrations.{library}")
+        constructor = arguments(module.StepInBackward.__init__)
+        yield f"{module.__name__}.StepInBackward{constructor}"
     (commands,) = (
         each for each in parser()._actions if isinstance(each, argparse._SubParsersAction)
     )
