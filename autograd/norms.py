@@ -85,7 +85,7 @@ def plain_norm(operands: Operands, options: Options) -> Any:
     total = x if residual is None else x + residual
     wide, shape = widened(total), x.shape[-options.rank :]
     weight, bias = (t if t is None else t.to(wide.dtype) for t in (weight, bias))
-    if options.offset != 0:
+    if weight is not None and options.offset != 0:
         weight = weight + options.offset
     if options.centred:
         y = F.layer_norm(wide, shape, weight, bias, options.eps)

@@ -64,12 +64,19 @@ def _composed(
 
 
 def _composed_gradients(
-    incoming: Sequence[Tensor], operands: Sequence[Any], wanted: Sequence[bool], head: Head
+    incoming: Sequence[Tensor],
+    operands: Sequence[Any],
+    wanted: Sequence[bool],
+    head: Head,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
+    """`operands` are as they were saved, and `dtype` is what autocast made of the first three."""
+    target, classes = operands[3:5]
+
     def results(*chosen: Tensor) -> Any:
         pairs = zip(spread(chosen, wanted), operands, strict=False)
-        x, weight, bias = (given if own is None else own for own, given in pairs)
-        return _composed(*in_dtype(operands[5], x, weight, bias), *operands[3:5], head)
+        x, weight, bias = in_dtype(dtype, *[given if own is None else own for own, given in pairs])
+        return _composed(x, weight, bias, target, classes, head)
 
     _, pull_back, *_ = torch.func.vjp(results, *[operands[i] for i in range(3) if wanted[i]])
     return list(pull_back(tuple(incoming) if head.entropy else incoming[0]))
@@ -79,8 +86,11 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.dim() > 1 else x[None]
 
 
-def _for_chunks(x: Tensor, weight: Tensor, bias: Any, target: Tensor, classes: Any) -> Any:
-    """BLAS would copy a matrix with gaps once for every chunk."""
+def _for_chunks(
+    layer: Sequence[Any], target: Tensor, classes: Any
+) -> tuple[Tensor, Tensor, Any, Tensor, Any]:
+    """`layer` is x, the weight and the bias. BLAS would copy a matrix with gaps for every chunk."""
+    x, weight, bias = layer
     weight = weight if weight.t().is_contiguous() else weight.contiguous()
     return _as_rows(x).contiguous(), weight, bias, target.reshape(-1).long(), classes
 
@@ -95,7 +105,7 @@ def _forward(
     ctx: Any, x: Any, weight: Any, target: Any, bias: Any, classes: Any, head: Head
 ) -> Any:
     rounded = autocast(x, weight, bias)
-    check_operands(head.name, *rounded, target, classes)
+    check_operands(head.name, rounded, target, classes)
     needs = [*ctx.needs_input_grad, False, False]
     if classes is not None and needs[4]:
         refuse_weight_gradient(head.name)
@@ -107,7 +117,7 @@ def _forward(
     ctx.head, ctx.wanted, ctx.ahead, ctx.dtype = head, wanted, ahead, rounded[0].dtype
 
     loss, second, *kept = output_head(
-        *_for_chunks(*rounded, target, classes), *_loss_arguments(head, weight.shape[0]),
+        *_for_chunks(rounded, target, classes), *_loss_arguments(head, weight.shape[0]),
         head.ignored, head.reduction, head.scratch_bytes, [want and ahead for want in wanted],
         ctx.kernels,
     )  # fmt: skip
@@ -134,14 +144,14 @@ class _OutputHead(KernelFunction):
                 found = [scaled(total, g, gs[1], t.dtype, int(kernels)) for total, t in pairs]
             else:
                 found = output_head_backward(
-                    gs, kept, *_for_chunks(*in_dtype(dtype, x, weight, bias), target, classes),
+                    gs, kept, *_for_chunks(in_dtype(dtype, x, weight, bias), target, classes),
                     *_loss_arguments(head, weight.shape[0]), head.scratch_bytes, wanted,
                     weight.dtype, kernels,
                 )  # fmt: skip
             return [cast(d, t.dtype).view(t.shape) for d, t in zip(found, leaves, strict=True)]
 
         def composed(*inputs: Any) -> list[Tensor]:
-            return _composed_gradients(inputs[:count], (*inputs[count:][:5], dtype), wanted, head)
+            return _composed_gradients(inputs[:count], inputs[count:], wanted, head, dtype)
 
         found = first_order(fused, composed, *incoming, *ctx.saved_tensors)
         dx, dweight, dbias = spread(found, wanted)
@@ -193,9 +203,10 @@ class LinearLogProbs(_OutputHead):
 
 
 def _call(function: Any, head: Head, tensors: Sequence[Any], settings: Sequence[Any]) -> Any:
-    x, weight, target, bias, classes = (*tensors, None)[:5]
+    x, weight, target, bias = tensors[:4]
+    classes = tensors[4] if len(tensors) > 4 else None
     if choose_path(head.name, x, weight, target, bias, dtypes=None) == PYTORCH:
-        check_operands(head.name, *autocast(x, weight, bias), target, classes)
+        check_operands(head.name, autocast(x, weight, bias), target, classes)
         return _composed(x, weight, bias, target, classes, head)
     if not torch.is_grad_enabled():
         # A compiled Function would still be told that these need gradients.

@@ -30,7 +30,8 @@ def losses(model: torch.nn.Module, batches: torch.Tensor) -> torch.Tensor:
 
 def main() -> None:
     plain = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE).train()
-    triton_ops.nn.fuse(fused := copy.deepcopy(plain), loss=True)
+    # A larger budget would have the interpreter scale a gradient of 39 million elements.
+    triton_ops.nn.fuse(fused := copy.deepcopy(plain), loss=True, scratch_bytes=2**26)
     text = " ".join(topics["assignment"].split())
     tokens = AutoTokenizer.from_pretrained(NAME)(text, verbose=False)["input_ids"]
     batches = torch.tensor(tokens[: STEPS * TOKENS], device=DEVICE).view(STEPS, 1, TOKENS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -86,8 +87,9 @@ def cross_entropy_head(
     )
 
 
-def check_operands(name: str, x: Any, weight: Any, bias: Any, target: Any, classes: Any) -> None:
-    """The first three have been cast by autocast. `classes` is the class weights."""
+def check_operands(name: str, layer: Sequence[Any], target: Any, classes: Any) -> None:
+    """`layer` is x, the weight and the bias, after autocast. `classes` is the class weights."""
+    x, weight, bias = layer
     check_floats(name, "input", x)
     check_alike(name, {"input": x, "linear_weight": weight}, {"linear_bias": bias})
     devices = {"input": x.device, "target": check_tensor(name, "target", target).device}

@@ -333,7 +333,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if tally is None and self._clips():
             tally = Tally(tracked=True)
         if tally is None or not tally.tracked or tally.known is not None:
-            return Scaling(loss_scale, found_inf, tally and tally.known)
+            return Scaling(loss_scale, found_inf, None if tally is None else tally.known)
         tally.square_sums += [each for job in jobs for each in job.square_sums()]
         if not last:
             return Scaling(loss_scale, found_inf)

@@ -89,7 +89,7 @@ def output_head(
     loss = Loss(kind, numbers, ignored, bias, class_weight, kernels)
     chunks = whole_rows(x, weight, scratch_bytes, ahead[1])
     scratch, (dx, dweight, dbias) = chunks.scratch(x), spread(sums, ahead)
-    incoming = (_gain(loss, x, totals[0]), totals[0].new_ones(())) if sums else ()
+    incoming = [_gain(loss, x, totals[0]), totals[0].new_ones(())] if sums else []
     for rows in spans(len(x), chunks.rows):
         logits, own = _logits(scratch, x[rows], weight), [t[rows] for t in per_row]
         loss.measure(logits, target[rows], own)

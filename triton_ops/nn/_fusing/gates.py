@@ -99,7 +99,7 @@ def fuse_gates(tracer: Tracer) -> Iterator[Outcome]:
         function, gate = node.args
         if len(product.all_input_nodes) != 2 or not isinstance(gate, fx.Node):
             continue
-        called = tracer.known.get(function) if isinstance(function, fx.Node) else None
+        called: Any = tracer.known.get(function) if isinstance(function, fx.Node) else None
         part = recognise_activation(called) if isinstance(called, nn.Module) else None
         if (form := part.form if part else _form_of_function(called, node.kwargs)) is None:
             continue

@@ -53,7 +53,8 @@ class Head(Part):
         deferral = _this_thread.deferral
         if deferral is None or deferral.head is not module or kwargs or len(args) != 1:
             return original(module, *args, **kwargs)
-        hidden, weight = args[0], module.weight
+        hidden = args[0]
+        weight: Any = module.weight
         if not (is_ordinary(hidden) and torch.is_grad_enabled()) or hidden.dim() < 2:
             return original(module, hidden)
         if type(weight) not in (nn.Parameter, Tensor):
