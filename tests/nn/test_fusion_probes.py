@@ -179,6 +179,14 @@ def test_a_changed_activation_is_followed(change):
     assert_same_as(fused, plain, randn(3, 4, grad=True))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="the newest releases have none")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_children_are_left_alone():
+    plain = Mlp(torch.jit.script(nn.SiLU()))
+    plain.a = torch.jit.script(nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 6)))
+    assert not fuse(plain).fused
+
+
 def test_the_loss_of_a_model_with_no_head():
     assert "get_output_embeddings" in fuse(nn.Linear(2, 2), loss=True).skipped[0].reason
     with pytest.raises(ValueError, match="loss=True"):

@@ -250,3 +250,11 @@ def test_a_new_rule_refuses_anothers_checkpoint(source, target):
     train(saved := source(parameters((5,))), 1)
     with pytest.raises(ValueError, match="another optimizer"):
         target(parameters((5,))).load_state_dict(saved.state_dict())
+
+
+def test_sgd_goes_on_from_a_buffer_that_was_put_in_its_state():
+    options = {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}
+    theirs = torch.optim.SGD(parameters((5,)), **options)
+    ours = optim.SGD(own := copy.deepcopy(train(theirs, 2)), **options)
+    ours.state[own[0]] = copy.deepcopy(theirs.state_dict()["state"][0])
+    torch.testing.assert_close(train(ours, 1, first=2), train(theirs, 1, first=2))

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from triton_ops._runtime.torch_compat import BatchNormBase, has_global_module_hooks
 from triton_ops.autograd._common.head_arguments import check_scratch_bytes
 from triton_ops.nn._fusing import gates, head
-from triton_ops.nn._fusing.kinds import method_of, original_class
+from triton_ops.nn._fusing.kinds import is_scripted, method_of, original_class
 from triton_ops.nn._fusing.norms import recognise_norm
 from triton_ops.nn._fusing.part import PART, Finding, Part
 from triton_ops.nn._fusing.program import Program
@@ -69,7 +69,7 @@ def fuse(model: nn.Module, *, loss: bool = False, scratch_bytes: int | None = No
     check_scratch_bytes("fuse", scratch_bytes)
     if scratch_bytes is not None and not loss:
         raise ValueError("fuse: scratch_bytes is for the fused loss, so pass loss=True too")
-    names = {module: name for name, module in model.named_modules()}
+    names = {module: name for name, module in model.named_modules() if not is_scripted(module)}
     places, reasons, covered = dict[Any, str](), dict[Any, str](), set[nn.Module]()
 
     def note(outcomes: Iterable[Outcome]) -> None:

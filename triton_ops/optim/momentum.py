@@ -84,9 +84,11 @@ class SGD(Namesake):
         jobs = super()._jobs(group, parameters, gradients, new_state)
         for parameter in parameters if new_state else ():
             old = self.state.get(parameter)
-            if old and has(new_state.get(parameter, {}), _BUFFER) and not has(old, _BUFFER):
-                # Momentum has just been turned on, so this is the buffer's first step.
-                new_state[parameter]["step"].zero_()
+            if not old or not has(new_state.get(parameter, {}), _BUFFER):
+                continue
+            # Momentum has just been turned on; or ZeRO has put a buffer here, with no count.
+            if not has(old, _BUFFER) or "step" not in old:
+                new_state[parameter]["step"].fill_(has(old, _BUFFER))
         return jobs
 
     def state_dict(self) -> dict[str, Any]:

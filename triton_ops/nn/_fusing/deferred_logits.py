@@ -140,8 +140,8 @@ class DeferredLogits:
     def __getitem__(self, index: Any) -> Any:
         parts = index if type(index) is tuple else (index,)
         slices = all(type(each) is slice or each is ... for each in parts)
-        reaches_classes = slices and (len(parts) >= self.ndim or any(p is ... for p in parts[:-1]))
-        of_rows = slices and (not reaches_classes or parts[-1] is ... or parts[-1] == slice(None))
+        reaches_classes = len(parts) >= self.ndim or any(each is ... for each in parts)
+        of_rows = slices and (not reaches_classes or parts[-1] == slice(None))
         changes = {"hidden": self.hidden[index]} if of_rows else None
         return self._then("indexing", operator.getitem, (index,), changes)
 

@@ -16,7 +16,7 @@ from triton_ops._runtime.torch_compat import BatchNormBase
 from triton_ops.autograd.activations import gelu, silu
 from triton_ops.autograd.gates import geglu, swiglu
 from triton_ops.nn._fusing import graphs, probing
-from triton_ops.nn._fusing.kinds import is_ordinary, kind, method_of, original_class
+from triton_ops.nn._fusing.kinds import is_ordinary, is_scripted, kind, method_of, original_class
 from triton_ops.nn._fusing.part import Finding, Forward, Part
 from triton_ops.nn._fusing.tracer import Outcome, Tracer
 
@@ -50,6 +50,8 @@ class Activation(Part):
 
 
 def recognise_activation(module: nn.Module) -> Activation | None:
+    if is_scripted(module):
+        return None
     # Of PyTorch's own modules and this package's, only two can be one.
     home = str(getattr(method_of(module, "forward"), "__module__", "")).partition(".")[0]
     if home in ("torch", "triton_ops") and not isinstance(module, (nn.SiLU, nn.GELU)):

@@ -68,7 +68,13 @@ def is_ordinary(value: Any) -> bool:
 def original_class(module: Any) -> Any:
     """The class whose `forward` the module would run without `fuse`."""
     cls = type(module)
-    return cls._class_before_fuse if cls.forward is getattr(cls, "_fused_forward", None) else cls
+    is_fused = hasattr(cls, "_fused_forward") and cls.forward is cls._fused_forward
+    return cls._class_before_fuse if is_fused else cls
+
+
+def is_scripted(module: Any) -> bool:
+    """TorchScript's classes have no `forward`."""
+    return not hasattr(type(module), "forward")
 
 
 def method_of(module: Any, name: str) -> Any:
