@@ -123,10 +123,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             state = checkpoint["state"]
             for group, saved in zip(self.param_groups, checkpoint["param_groups"], strict=True):
                 for index in state.keys() & saved["params"]:
-                    held = state[index]
-                    state[index] = self._saved_state(group, held)
-                    if held and not state[index]:
-                        del state[index]
+                    state[index] = self._saved_state(group, state[index])
 
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
