@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import triton_ops
-from triton_ops.perf.workloads import all_workloads
+from triton_ops.perf.workloads import all_workloads, by_label
 from triton_ops.perf.workloads.base.kinds import TINY, Maker, Operator
 from triton_ops.perf.workloads.base.tolerances import assert_matches
 
@@ -58,6 +58,8 @@ def main(rank, store):
     rows = {row.name: row for row in all_workloads()[::-1] if isinstance(row, Operator)}
     # Its row makes a module of its own, whose parameters are not DTensors.
     del rows["batch_norm_act"]
+    # A fused function runs as it is on DTensors, and torch 2.11 cannot shard the focal loss.
+    rows["fused"] = by_label("fused:gated")
     for row in rows.values():
         try:
             check_row(row, mesh)

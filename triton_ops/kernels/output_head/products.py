@@ -15,9 +15,10 @@ _BLOCK = 1024
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, first: bool) -> None:
     """total += a·b, or if `first`, total = a·b."""
-    if total.dtype == a.dtype:
+    # The meta device takes any dtypes, and in torch 2.11 misreads `out_dtype`.
+    if total.dtype == a.dtype or total.is_meta:
         total.addmm_(a, b, beta=int(not first))
-    elif total.is_meta or (total.is_cuda and torch.version.hip is None):
+    elif total.is_cuda and torch.version.hip is None:
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(not first), out=total)
     else:
         # Only cuBLAS takes 16-bit operands with a float32 result.
