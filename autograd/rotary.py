@@ -10,7 +10,6 @@ from torch import Tensor
 from triton_ops._runtime.backend import KERNELS, choose_path
 from triton_ops._runtime.checks import check_floats, common_device
 from triton_ops._runtime.dtypes import cast, compute_dtype
-from triton_ops._runtime.layout import Layout
 from triton_ops._runtime.library import spread
 from triton_ops.autograd._common.arguments import distinct
 from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
@@ -79,7 +78,7 @@ class Rotary(KernelFunction):
         _check(q, k, cos, sin)
         ctx.kernels, ctx.interleaved = choose_path("rotary", q) == KERNELS, bool(interleaved)
         # Results and gradients lie as q and k do, so the transposes around attention stay views.
-        ctx.strides = [Layout.of(x).dense().strides for x in (q, k)]
+        ctx.strides = [q.stride(), k.stride()]
         learned = ctx.needs_input_grad[2] or ctx.needs_input_grad[3]
         ctx.save_for_backward(cos, sin, *((q, k) if learned else ()))
         if not torch.compiler.is_compiling():

@@ -232,7 +232,7 @@ def test_a_file_that_does_not_fit(change, message, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["sweep", "adam"], "choose from abs, "),
+        (["sweep", "nadam"], "choose from abs, "),
         (["audit", "xlogy:sideways"], "xlogy:rows"),
         (["sweep", "xlogy", "--skip", "jax"], "choose from compiled, eager"),
         (["compare", str(STORED.with_name("missing.json")), str(STORED)], "such as"),

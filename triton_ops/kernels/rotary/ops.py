@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.dtypes import TRITON_DTYPES, index_dtype
-from triton_ops._runtime.launch import allocate, launch
+from triton_ops._runtime.launch import allocate_as, launch
 from triton_ops._runtime.layout import Ints, Layout, ceil_div, ceil_power_of_2, vector_multiple
 from triton_ops._runtime.library import operator
 from triton_ops._runtime.torch_compat import is_fake
@@ -41,9 +41,9 @@ def turn(
     interleaved: bool,
     transposed: bool,
 ) -> list[Tensor]:
-    """One or two tensors, turned in one launch. `strides` holds four for each result."""
+    """One or two tensors, turned in one launch. Four `strides` give each result's memory order."""
     targets = [
-        allocate(x.shape, x.dtype, x.device, strides[4 * i : 4 * i + 4])
+        allocate_as(Layout(tuple(x.shape), tuple(strides[4 * i :][:4]), x.dtype).dense(), x.device)
         for i, x in enumerate(sources)
     ]
     if not is_fake(cos) and any(x.numel() for x in sources):
