@@ -51,8 +51,8 @@ def _norm(name: str, variant: str, width: int, *, residual: bool = False) -> Ope
         eager=eager,
         rivals={"liger": lambda *tensors: _liger(rival)(*tensors, _EPS)} if has_rival else {},
         floor=lambda x, *_: (8 if residual else 5) * x.nbytes,
-        # Two column sums of the widest row take half of the registers, and sm_100 then spills.
-        budget=Budget(over_floor=0.1, launches=3, stack_bytes=64 * (parameters * width > 16384)),
+        # Two column sums of the widest row take half of the registers, and sm_100 then spills two.
+        budget=Budget(over_floor=0.1, launches=3, stack_bytes=8 * (parameters * width > 16384)),
         # Enough rows that the parameters and their partial sums are small beside them.
         counted_size=max(COUNTED, 32 * width),
         real_size=max(REAL, 8192 * width),

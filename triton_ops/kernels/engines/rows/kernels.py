@@ -297,13 +297,14 @@ def rows_kernel(
                     _write(output_formulas, fringe, row, target, starts, ends, column_side, FORM)
 
     PARTS: tl.constexpr = ROW_OUTPUTS + len(row_outputs)
+    width = known_multiple(length, FORM.column_multiple)
     for tile in tl.static_range(tl.constexpr(FORM.held)):
         columns = columns_of(split + tile, FORM)
         pointer = column_parts[0] + offset_in(columns, column_side, PARTS, False, FORM)
         for k in tl.static_range(len(column_formulas)):
-            part = (group * len(column_formulas) + k).to(tl.int64) * length
+            part = (group * len(column_formulas) + k).to(tl.int64) * width
             summed = total(sums[tile * len(column_formulas) + k], 1 - FORM.axis)
-            store(pointer + part, summed, columns < length)
+            store(pointer + part, summed, columns < width)
 
 
 @jit

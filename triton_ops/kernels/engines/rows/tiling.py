@@ -168,12 +168,9 @@ def choose_tiling(
     threads = rows * columns * words * ceil_power_of_2(held) // config["each"]
     warps = min(max(threads // 32, 4), _MOST_WARPS)
     if column_sums:
-        # Each thread needs a whole vector. Wide elements beside sums that take half of the
-        # registers need fewer threads, since every thread spends some on addresses.
+        # Each thread needs a whole vector.
         vector = _VECTOR_BYTES // min(each.dtype.itemsize for each in full)
         warps = min(warps, max(rows * columns // (32 * vector), 4))
-        if column_sums * steps > HELD_TILES and vector < 8:
-            warps = min(warps, _MOST_WARPS // 2)
         fewest = ceil_div(_FEWEST_ROWS_PER_PART, rows)
         groups = split(groups, splits, device, 2 * _MOST_WARPS // warps, fewest).parts
     sizes = (row_count, length, steps, splits, warps, groups)
