@@ -111,9 +111,11 @@ def all_kernels() -> set[str]:
         for name, each in functions.items()
     }
 
-    def is_program(name: str) -> bool:
+    def is_program(name: str, callers: frozenset[str] = frozenset()) -> bool:
         asks = name in functions and "program_id" in functions[name].fn.__code__.co_names
-        return asks or any(map(is_program, uses.get(name, ())))
+        # Some formulas call themselves.
+        path = callers | {name}
+        return asks or any(is_program(each, path) for each in uses.get(name, set()) - path)
 
     helpers = set().union(*uses.values())
     return {name for name in functions if name not in helpers and is_program(name)}
