@@ -23,12 +23,10 @@ pytestmark = [pytest.mark.real_blocks, pytest.mark.unchecked]
 MAIN = [("sm_90", torch.float32)]
 
 
-def test_the_command_writes_counted_and_compiled_figures(tmp_path, capsys, monkeypatch):
+def test_the_command_writes_counted_and_compiled_figures(tmp_path, capsys):
     page = tmp_path / "page.md"
     page.write_text("Kept.\n<!-- figures -->\nstale\n<!-- /figures -->\n")
     arguments = ["audit", "xlogy:odd", "--targets", "sm_90", "gfx942", "--out", str(tmp_path)]
-    # A busy machine must not fail this test. `make audit` holds the host budgets.
-    monkeypatch.setitem(host._BUDGETS, "xlogy:odd", 100.0)
     assert main([*arguments, "--page", str(page)]) == 0
     (row,) = json.loads((tmp_path / "audit.json").read_text())["rows"]
     assert row["counted"]["ours"] == {"launches": 2, "bytes": 32, "saved": 8}
