@@ -201,6 +201,7 @@ def allocate_as(layout: Layout, device: torch.device) -> Tensor:
     return allocate(layout.shape, layout.dtype, device, layout.strides)
 
 
-def allocate_like(tensor: Tensor) -> Tensor:
+def allocate_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Memory with no gaps in a tensor's order: as its gradient, autograd need not copy that."""
-    return allocate_as(Layout.of(tensor).dense(), tensor.device)
+    shape, strides, own = Layout.of(tensor).dense()
+    return allocate(shape, dtype or own, tensor.device, strides)

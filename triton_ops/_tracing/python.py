@@ -8,9 +8,10 @@ import inspect
 import linecache
 import operator
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
+from triton_ops._runtime.bytecode import global_names, instructions
 from triton_ops._tracing.numbers import FOLLOWING
 
 Reader = Callable[[], Any]
@@ -48,13 +49,6 @@ def _users_function(value: Any) -> Any:
     return getattr(value, "_fused_from", value) if type(value) is FunctionType else value
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
-
-
 def following_numbers(function: Any, copies: dict[Any, Any] | None = None) -> Any:
     """A copy of the function, and of those it names, whose `math`, `min` and `max` are taped."""
     copies, function = {} if copies is None else copies, _users_function(function)
@@ -68,10 +62,10 @@ def following_numbers(function: Any, copies: dict[Any, Any] | None = None) -> An
 
     code, builtins = function.__code__, {"min": min, "max": max}
     scope = builtins | function.__globals__
-    read = {each.argval for each in _instructions(code) if each.opname == "LOAD_GLOBAL"}
+    read = set(global_names(code, "LOAD"))
     changes = {name: replaced(scope[name]) for name in read & scope.keys()}
     cells = [_replaced_cell(cell, replaced) for cell in function.__closure__ or ()]
-    writes = any(each.opname == "STORE_GLOBAL" for each in _instructions(code))
+    writes = global_names(code, "STORE")
     own_globals = function.__globals__ if writes else function.__globals__ | changes
     copy = FunctionType(code, own_globals, None, function.__defaults__, tuple(cells))
     copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
@@ -111,7 +105,7 @@ def _readers(function: Any, seen: set[Any] | None = None) -> list[Reader]:
         return []
     seen.add(function)
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    steps, readers = [*_instructions(function.__code__)], list[Reader]()
+    steps, readers = [*instructions(function.__code__)], list[Reader]()
     written = {each.argval for each in steps if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     for i, step in enumerate(steps):
         path: list[Any]

@@ -109,15 +109,21 @@ class Adamax(_AdamFamily):
         return _functional(adamax, 2, group) if same else None
 
 
-class AdamW(_AdamFamily):
+class _SquaredMoment(_AdamFamily):
+    _RULE_KEYS = (*_AdamFamily._RULE_KEYS, "amsgrad")
+    _SHARED_KEYS = ("capturable", "fused")
+
+    def _slots(self, group: Group) -> tuple[Slot, ...]:
+        return _ADAMW_SLOTS[: 3 if group["amsgrad"] else 2]
+
+
+class AdamW(_SquaredMoment):
     """`torch.optim.AdamW` in one launch.
 
     m ← β₁m + (1 − β₁)g,  v ← β₂v + (1 − β₂)g²,  w ← (1 − lr·λ)w − lr·m̂ / (√v̂ + ε)
     """
 
-    _RULE_KEYS = (*_AdamFamily._RULE_KEYS, "amsgrad")
     _PYTORCH_KEYS: ClassVar[Group] = {DECOUPLED: True}
-    _SHARED_KEYS = ("capturable", "fused")
 
     def __init__(
         self,
@@ -134,9 +140,6 @@ class AdamW(_AdamFamily):
         own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, own | {"amsgrad": amsgrad, "foreach": foreach}, options)
 
-    def _slots(self, group: Group) -> tuple[Slot, ...]:
-        return _ADAMW_SLOTS[: 3 if group["amsgrad"] else 2]
-
     def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
         return _adam_rule(group, decoupled=True)
 
@@ -144,11 +147,8 @@ class AdamW(_AdamFamily):
         return _functional(adamw, 3, group, amsgrad=group["amsgrad"]) if group["eps"] > 0 else None
 
 
-class Adam(_AdamFamily):
+class Adam(_SquaredMoment):
     """`torch.optim.Adam` in one launch: `AdamW`, with the weight decay added to the gradient."""
-
-    _RULE_KEYS = AdamW._RULE_KEYS
-    _SHARED_KEYS = AdamW._SHARED_KEYS
 
     def __init__(
         self,
@@ -168,9 +168,6 @@ class Adam(_AdamFamily):
         _refuse_as_pytorch_does(lr, betas, bool(foreach) and not options.get("capturable"))
         check_one_implementation(foreach, options)
         super().__init__(params, {**own, "foreach": foreach}, options)
-
-    def _slots(self, group: Group) -> tuple[Slot, ...]:
-        return _ADAMW_SLOTS[: 3 if group["amsgrad"] else 2]
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[Hyperparameter, ...]]:
         return _adam_rule(group, decoupled=bool(group[DECOUPLED]))

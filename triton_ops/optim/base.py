@@ -120,19 +120,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         """As PyTorch's. State in 8 bits is decoded if it is sharded, or for a distributed save."""
 
         def convert(_: object, checkpoint: dict[str, Any]) -> None:
-            state = checkpoint["state"]
+            state, layout = checkpoint["state"], calling_checkpoint_layout()
             for group, saved in zip(self.param_groups, checkpoint["param_groups"], strict=True):
                 for index in state.keys() & saved["params"]:
-                    state[index] = self._saved_state(group, state[index])
+                    state[index] = self._saved_state(group, state[index], layout)
 
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
 
-    def _saved_state(self, group: Group, state: State) -> State:
+    def _saved_state(self, group: Group, state: State, layout: str | None) -> State:
         """Blocks of codes belong to one shard, but floats can be split among any ranks."""
         if group["state_dtype"] is not torch.int8:
             return state
-        sharded, layout = any(map(is_dtensor, state.values())), calling_checkpoint_layout()
+        sharded = any(map(is_dtensor, state.values()))
         if sharded and layout == "flat":
             raise Conflict(
                 f"{type(self).__name__}: sharded state in 8 bits is saved under other keys than it "

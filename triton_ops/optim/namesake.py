@@ -35,8 +35,9 @@ class Namesake(FusedOptimizer):
         to_be_filled = bool(self.state) and all(
             only_zero_gradients(each, self._RUNNING_SUM) for each in self.state.values()
         )
+        nested = calling_checkpoint_layout() == "nested"
         for group in checkpoint["param_groups"]:
-            if calling_checkpoint_layout() == "nested":
+            if nested:
                 drop_our_keys(group, only_defaults=not to_be_filled, keep=self._SHARED_KEYS)
             if not to_be_filled:
                 group.update(self._PYTORCH_KEYS)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops._runtime.dtypes import TRITON_DTYPES, compute_dtype
-from triton_ops._runtime.launch import allocate, allocate_as
-from triton_ops._runtime.layout import Layout, dense_layout
+from triton_ops._runtime.launch import allocate, allocate_like
 from triton_ops._runtime.library import operator
 from triton_ops._runtime.torch_compat import is_fake
 from triton_ops.formulas import norms as formulas
@@ -35,10 +34,6 @@ def _loaded(
     return loaded, formulas.Places(weight, bias, residual, TRITON_DTYPES[sum_dtype])
 
 
-def _in_order_of(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return allocate_as(dense_layout(tuple(x.shape), dtype, [Layout.of(x)]), x.device)
-
-
 @operator("norm")
 def norm(
     x: Tensor,
@@ -55,9 +50,9 @@ def norm(
 ) -> list[Tensor]:
     """The result; x + residual, if there is one; and the statistics for the backward pass."""
     sum_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    outputs = [allocate(x.shape, dtype, x.device) if contiguous else _in_order_of(x, dtype)]
+    outputs = [allocate(x.shape, dtype, x.device) if contiguous else allocate_like(x, dtype)]
     if residual is not None:
-        outputs.append(_in_order_of(x, sum_dtype))
+        outputs.append(allocate_like(x, sum_dtype))
     statistics = [
         allocate(x.shape[:-rank], compute_dtype(sum_dtype), x.device)
         for _ in range((1 + centred) * keep_statistics)
@@ -87,7 +82,7 @@ def norm_backward(
     column_dtype: torch.dtype,
 ) -> list[Tensor]:
     """Of the gradients to x, the weight and the bias, those `wanted`; the last two are stacked."""
-    outputs = [_in_order_of(x, x.dtype)] if wanted[0] else []
+    outputs = [allocate_like(x)] if wanted[0] else []
     pairs = zip((formulas.dweight, formulas.dbias), wanted[1:], strict=True)
     columns = tuple([formula for formula, want in pairs if want])
     shape = (len(columns), *x.shape[-rank:])

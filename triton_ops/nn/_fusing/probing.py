@@ -43,11 +43,7 @@ class Settings:
     def __init__(self, module: nn.Module) -> None:
         self.cls, parameters = original_class(module), compat.own_parameters(module)
         self.parameters = {name: p if p is None else p.shape for name, p in parameters.items()}
-        own = {
-            name: value
-            for name, value in vars(module).items()
-            if name not in _EVERY_MODULE_HAS and not name.startswith("_fused")
-        }
+        own = _own_attributes(module)
         self.constants = {n: copy.copy(v) for n, v in own.items() if _is_plain_data(v)}
         self.objects = {n: v for n, v in own.items() if n not in self.constants}
         self._absent = [name for name, shape in self.parameters.items() if shape is None]
@@ -82,6 +78,14 @@ class Settings:
         return call
 
 
+def _own_attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _EVERY_MODULE_HAS and not name.startswith("_fused")
+    }
+
+
 def _is_plain_data(value: Any) -> bool:
     return is_constant(tuple(value) if type(value) in (list, torch.Size) else value)
 
@@ -90,8 +94,7 @@ def is_leaf(module: nn.Module) -> bool:
     """Whether a module holds no children, buffers or collections, which a probe could not copy."""
     collections = (
         isinstance(value, (list, dict, set)) and not _is_plain_data(value)
-        for name, value in vars(module).items()
-        if name not in _EVERY_MODULE_HAS and not name.startswith("_fused")
+        for value in _own_attributes(module).values()
     )
     return not (any(True for _ in module.children()) or [*module.buffers()] or any(collections))
 

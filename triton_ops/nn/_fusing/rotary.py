@@ -6,19 +6,19 @@ Other models share that global, so the module runs its own `forward` with global
 from __future__ import annotations
 
 import ast
-import dis
 import functools
 import inspect
 import itertools
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from triton_ops._runtime.bytecode import global_names
 from triton_ops._runtime.dtypes import autocast_dtype
 from triton_ops.autograd.rotary import rotary, shape_problem
 from triton_ops.nn._fusing import probing
@@ -64,7 +64,9 @@ class Rotary(Part):
 
     def __init__(self, chain: Sequence[Any], forms: dict[str, _Form]) -> None:
         self.scope = chain[-1].__globals__
-        self.reads = [(name, self.scope.get(name)) for name in _globals(chain[-1].__code__, "LOAD")]
+        self.reads = [
+            (name, self.scope.get(name)) for name in global_names(chain[-1].__code__, "LOAD")
+        ]
         replaced = {n: functools.partial(_turned, self.scope[n], form) for n, form in forms.items()}
         self.source, self.forward = chain[0], _rebound(chain, replaced)
         self.pattern = "rotary" + ", interleaved" * any(each.interleaved for each in forms.values())
@@ -95,7 +97,7 @@ def recognise_rotary(module: nn.Module) -> Finding:
     # The name decides only which functions are safe to call on a probe.
     names = [
         name
-        for name in _globals(code, "LOAD")
+        for name in global_names(code, "LOAD")
         if re.search("rotary|rope", name, re.I) and _is_function(scope.get(name))
     ]
     found = {name: _form_of(scope[name]) for name in names}
@@ -104,7 +106,7 @@ def recognise_rotary(module: nn.Module) -> Finding:
         return next((f"its {name} {problem}" for name, problem in found.items()), None)
     if any(name in forms for name in _called_with_options(code)):
         return f"it passes options to {next(iter(forms))}"
-    if _globals(code, "STORE") or not all(map(_holds_in_closure, chain, chain[1:])):
+    if global_names(code, "STORE") or not all(map(_cells_with, chain, chain[1:])):
         return "its forward assigns to a global, or has a decorator that cannot be copied"
     return Rotary(chain, forms)
 
@@ -149,19 +151,6 @@ def _form_of(function: Any) -> _Form | str:
     return problem
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for nested in code.co_consts:
-        if isinstance(nested, CodeType):
-            yield from _instructions(nested)
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals(code: CodeType, access: str) -> list[str]:
-    names = (each.argval for each in _instructions(code) if each.opname == f"{access}_GLOBAL")
-    return list(dict.fromkeys(names))
-
-
 def _called_with_options(code: CodeType) -> set[str]:
     """The functions that are never called with just four arguments, as far as the source shows."""
     try:
@@ -183,10 +172,6 @@ def _wrapping_chain(function: Any) -> list[Any]:
 
 def _cells_with(wrapper: Any, inner: Any) -> list[CellType]:
     return [cell for cell in wrapper.__closure__ or () if cell == CellType(inner)]
-
-
-def _holds_in_closure(wrapper: Any, inner: Any) -> bool:
-    return bool(_cells_with(wrapper, inner))
 
 
 def _rebound(chain: Sequence[Any], replaced: dict[str, Any]) -> Any:
