@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import sys
 
 import pytest
@@ -17,7 +18,7 @@ from tests.nn.language_models import (
     tiny,
     with_fused_copy,
 )
-from tests.support import DEVICE, launches
+from tests.support import DEVICE, assert_same_as, launches, randn
 from triton_ops.nn import fuse, unfuse
 
 pytestmark = [
@@ -37,10 +38,7 @@ FAMILIES = {
     "gemma2": (GEMMA, {"final_logit_softcapping": 2.0}),
     "gemma3_text": (GEMMA, {}),
     "phi3": (LLAMA, {"partial_rotary_factor": 0.5}),
-    "mixtral": (
-        {"rms_norm", "rotary"},
-        {"output_router_logits": True, "router_aux_loss_coef": 0.5},
-    ),
+    "mixtral": (LLAMA, {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
     "gpt2": ({"layer_norm", "gelu, tanh"}, {}),
     "bert": ({"layer_norm"}, {}),
     "cohere": ({"layer_norm", "rotary, interleaved", "swiglu"}, {"logit_scale": 0.5}),
@@ -61,12 +59,26 @@ def test_the_loss_and_every_gradient(family):
     patterns, options = FAMILIES[family]
     plain, fused, report = with_fused_copy(tiny(family, **options))
     assert {each.pattern for each in report.fused} == {*patterns, "linear_cross_entropy"}
-    assert all("Experts" in each.reason for each in report.skipped)
+    assert not report.skipped
     with launches() as records:
         assert assert_trains_alike(plain, fused).logits is None
     assert ("rotary_kernel" in {each.kernel for each in records}) == any(
         "rot" in p for p in patterns
     )
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+def test_the_gate_of_a_mixtures_experts(implementation):
+    model = tiny("mixtral", experts_implementation=implementation).model.layers[0].mlp
+    plain, fused, report = with_fused_copy(model, loss=False)
+    assert report.fused == [("experts", "swiglu")]
+    x = randn(2, 6, 16, dtype=torch.float32, grad=True)
+    for each in (fused, pickle.loads(pickle.dumps(fused))):
+        with launches(2):
+            assert_same_as(each, plain, x)
+    for each in (plain, fused):
+        each.experts.act_fn = torch.nn.Tanh()
+    assert_same_as(fused, plain, x)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])

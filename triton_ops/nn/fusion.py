@@ -204,53 +204,59 @@ def _recognise_again(module: nn.Module) -> bool:
 
 def _first_programs(block: nn.Module) -> tuple[list[Program], list[Outcome] | str]:
     """Traced before any call, since a block cannot be traced from inside `torch.compile`."""
-    forward, arity = method_of(block, "forward"), 1
-    if inspect.isfunction(forward):
-        arity = forward.__code__.co_argcount - len(forward.__defaults__ or ()) - 1
-    programs = [Program()]
+    name, arity = gates.method_to_trace(block), 1
+    if inspect.isfunction(method := method_of(block, name)):
+        arity = method.__code__.co_argcount - len(method.__defaults__ or ()) - 1
+    programs = [Program(name)]
     found = programs[0].trace(block, [torch.empty(0)] * arity)
     if programs[0].depends_on_types:  # DenseNet's layers take a tensor or a list of them.
-        programs.append(Program())
+        programs.append(Program(name))
         programs[1].trace(block, [[]] * arity)
     return programs, found
 
 
-def _program_for(block: nn.Module, args: Sequence[Any]) -> Program | None:
+def _program_for(block: nn.Module, method: str, args: Sequence[Any]) -> Program | None:
     """A program that holds for the block as it is now, traced again if it has changed."""
     for each in args:
         if not isinstance(each[0] if type(each) is list and each else each, Tensor):
             return None
     programs = block.__dict__.get(_PROGRAMS, ())
     for program in programs:
-        if program.arity != len(args):
+        if program.arity != len(args) or program.method != method:
             return None
         if program.holds(block, args):
             return program
     if torch.compiler.is_compiling():
         return None
-    program = Program()
+    program = Program(method)
     program.trace(block, args)
     block.__dict__[_PROGRAMS] = [program, *programs][:_PROGRAMS_KEPT]
     return program
 
 
-@functools.cache
-def _fused_class(base: Any) -> Any:
-    @functools.wraps(base.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _fused_method(base: Any, name: str) -> Any:
+    @functools.wraps(getattr(base, name))
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # `torch.jit.trace` would not see the kernels, and global hooks would not see the modules.
         tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
-        if (part := self.__dict__.get(PART)) is not None:
+        if name == "forward" and (part := self.__dict__.get(PART)) is not None:
             if not tracing and part.holds(self):
                 return part.run(self, base.forward, args, kwargs)
             if not (tracing or torch.compiler.is_compiling()) and _recognise_again(self):
                 return self.__dict__[PART].run(self, base.forward, args, kwargs)
         elif not (kwargs or tracing or has_global_module_hooks()):
-            program = _program_for(self, args)
+            program = _program_for(self, name, args)
             if program is not None and program.run is not None:
                 return program.run(None, program.objects, self, *args)
-        return base.forward(self, *args, **kwargs)
+        return getattr(base, name)(self, *args, **kwargs)
 
+    # `torch.compile` limits its recompiles for each code object.
+    method.__code__ = method.__code__.replace(co_name=name)  # type: ignore[attr-defined]
+    return method
+
+
+@functools.cache
+def _fused_class(base: Any) -> Any:
     def __getstate__(self: nn.Module) -> Any:
         state = base.__getstate__(self)
         if isinstance(state, dict):
@@ -267,10 +273,10 @@ def _fused_class(base: Any) -> Any:
             return object.__reduce_ex__(self, protocol)
         return _blank_fused, (base,), self.__getstate__()
 
-    # `torch.compile` limits its recompiles for each code object.
-    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     members = {each.__name__: each for each in (__getstate__, __setstate__, __reduce_ex__)}
-    members |= {"forward": forward, "_fused_forward": forward, "_class_before_fuse": base}
+    for name in ("forward", *[gates.EXPERTS_GATE] * gates.has_experts_gate(base)):
+        members[name] = members[f"_fused_{name}"] = _fused_method(base, name)
+    members |= {"_class_before_fuse": base}
     members |= {"_get_name": lambda self: f"Fused{base._get_name(self)}"}
     # The names stay, since sharding policies and the registries of transformers go by them.
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}

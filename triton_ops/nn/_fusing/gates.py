@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,6 +32,9 @@ _FORMS: dict[str, Any] = {
     "none": F.gelu,
     "tanh": functools.partial(F.gelu, approximate="tanh"),
 }
+# transformers runs a mixture's experts through a function that the config picks, which cannot be
+# traced. That function calls this method for the gate.
+EXPERTS_GATE = "_apply_gate"
 
 
 class Activation(Part):
@@ -83,10 +87,22 @@ def is_feed_forward(block: nn.Module) -> bool:
     return weights >= 2 and not any(isinstance(each, BatchNormBase) for each in block.modules())
 
 
+def has_experts_gate(cls: type) -> bool:
+    return inspect.isfunction(inspect.getattr_static(cls, EXPERTS_GATE, None))
+
+
+def method_to_trace(block: nn.Module) -> str:
+    holds_experts = has_experts_gate(type(block)) and any(
+        not is_lazy(each) and each.dim() == 3 for each in block.parameters(recurse=False)
+    )
+    return EXPERTS_GATE if holds_experts and is_feed_forward(block) else "forward"
+
+
 def may_hold_a_gate(block: nn.Module) -> bool:
     if not is_feed_forward(block):
         return False
-    names = getattr(getattr(original_class(block).forward, "__code__", None), "co_names", ())
+    method = getattr(original_class(block), method_to_trace(block))
+    names = getattr(getattr(method, "__code__", None), "co_names", ())
     functions = [each for each in vars(block).values() if each is F.silu or each is F.gelu]
     in_code = "silu" in names or "gelu" in names
     return in_code or bool(functions) or any(map(recognise_activation, block.children()))

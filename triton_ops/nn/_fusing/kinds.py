@@ -65,10 +65,10 @@ def is_ordinary(value: Any) -> bool:
     return dense and value.dtype in FLOATS
 
 
-def original_class(module: Any) -> Any:
-    """The class whose `forward` the module would run without `fuse`."""
-    cls = type(module)
-    is_fused = hasattr(cls, "_fused_forward") and cls.forward is cls._fused_forward
+def original_class(module: Any, method: str = "forward") -> Any:
+    """The class whose method the module would run without `fuse`."""
+    cls, ours = type(module), "_fused_" + method
+    is_fused = hasattr(cls, ours) and getattr(cls, method) is getattr(cls, ours)
     return cls._class_before_fuse if is_fused else cls
 
 
@@ -79,8 +79,7 @@ def is_scripted(module: Any) -> bool:
 
 def method_of(module: Any, name: str) -> Any:
     """A method of the module's class as it would be without `fuse`, unless the module hides it."""
-    cls = original_class(module) if name == "forward" else type(module)
-    return None if name in module.__dict__ else getattr(cls, name)
+    return None if name in module.__dict__ else getattr(original_class(module, name), name)
 
 
 def kind_of(module: Any) -> str:

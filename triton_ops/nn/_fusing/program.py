@@ -20,19 +20,21 @@ _GENERATED: dict[str, Callable[..., Any]] = {}
 
 
 class Program:
-    """`run` acts as the block's `forward` while `holds`. It is `None` where nothing is fused.
+    """`run` acts as the block's `method` while `holds`. It is `None` where nothing is fused.
 
     A program keeps no module, so it lets a block be freed, and shallow copies can share it.
     """
 
-    run: Callable[..., Any] | None = None
+    def __init__(self, method: str) -> None:
+        self.method = method
+        self.run: Callable[..., Any] | None = None
 
     def trace(self, block: nn.Module, args: Sequence[Any], *closed: Any) -> list[Outcome] | str:
         """Returns the outcomes, or the end of a sentence that says why there are none."""
         tracer = Tracer(block, args, list(closed))
         self.objects, self.arity = tracer.objects, len(args)
         try:
-            tracer.trace()
+            tracer.trace(self.method)
         except Exception as error:
             if len(tracer.opened) > 1:  # Only a child is at fault, so it stays a call.
                 return self.trace(block, args, *closed, tracer.known[tracer.opened[-1]])

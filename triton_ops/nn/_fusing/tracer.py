@@ -48,8 +48,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         self._lookups: dict[Any, Value] = {}
         self._called: list[fx.Node] = []  # The objects given to calls that may change anything.
 
-    def trace(self) -> None:
-        result = self._method(self.proxy(self._block), "forward")(*map(self.proxy, self._inputs))
+    def trace(self, method: str) -> None:
+        result = self._method(self.proxy(self._block), method)(*map(self.proxy, self._inputs))
         self.graph.output(self.create_arg(result)).meta["kind"] = "return"
         # With no source to read, `is` shows only as a value that goes unused or turns out None.
         for node in list(self.graph.nodes) * self._lacks_source:
