@@ -33,17 +33,15 @@ class _Latest:
     """Holds a function's `Formula`, which is replaced when a setting that it reads has changed."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.key = function, id(self)
-        self.formula: Formula | None = None
+        self.formula, self.key = Formula(function), id(self)
         # The programs that compiled graphs name.
         self.compiled: set[Program] = set()
         _BY_KEY[self.key] = self
 
     def current(self) -> Formula:
-        if (formula := self.formula) is None or (
-            formula.outside.readers and formula.outside.changed()
-        ):
-            formula = self.formula = Formula(self.function)
+        formula = self.formula
+        if outside := formula.outside.renewed():
+            formula = self.formula = Formula(formula.function, outside)
         return formula
 
 
@@ -233,7 +231,7 @@ def _program_to_compile(
         ]
     call = formula.split(names, values, [own[2] for own in outlines if own])
     program = formula.program_for(call._replace(device=device))
-    if formula.outside.readers or program.nonlinear or program.tape.guards_depend_on(0):
+    if formula.outside.has_settings() or program.nonlinear or program.tape.guards_depend_on(0):
         return ()
     latest.compiled.add(program)
     return program.name, call.floats, program.single

@@ -12,8 +12,8 @@ from types import ModuleType
 import torch
 
 import triton_ops
+from triton_ops._runtime.bytecode import global_names
 from triton_ops._runtime.language import JitFunction, is_jit
-from triton_ops.formulas.on_torch import globals_read_by
 from triton_ops.perf.audit.budgets import audit, kernels_of, qualified_name
 from triton_ops.perf.audit.host import QUICK_ALLOWANCE, operator_misses, optimizer_report
 from triton_ops.perf.common import plots
@@ -105,7 +105,7 @@ def all_kernels() -> set[str]:
     uses = {
         name: {
             qualified_name(used)
-            for word in globals_read_by(each.fn)
+            for word in global_names(each.fn.__code__, "LOAD")
             if is_jit(used := each.fn.__globals__.get(word))
         }
         for name, each in functions.items()

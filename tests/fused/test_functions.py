@@ -1,6 +1,7 @@
 """`fused`: arguments, results, overrides, what is saved, and what is refused."""
 
 import concurrent.futures
+import gc
 import math
 import time
 import types
@@ -95,6 +96,14 @@ def test_a_changed_global_or_captured_setting_is_noticed(monkeypatch):
         monkeypatch.setitem(globals(), "SCALE", 3.0)
         config.power, table["sign"], offset = 2 + (change > 0), 1.0 - 2 * (change > 1), change // 3
         assert_fuses(ours, x)
+
+
+def test_a_function_argument_is_not_taken_for_an_earlier_one_at_its_address():
+    ours, x = fused(lambda x, function: function(x)), randn(3)
+    for factor in range(6):
+        with launches():
+            torch.testing.assert_close(ours(x, lambda t, k=factor: t * k), x * factor)
+        gc.collect()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What a user's function does with names, read from its bytecode."""
+"""What a function does with names, read from its bytecode."""
 
 from __future__ import annotations
 
@@ -19,5 +19,6 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(maxsize=1024)
 def global_names(code: CodeType, access: Literal["LOAD", "STORE"]) -> tuple[str, ...]:
+    """Not `co_names`, which lists attributes too: a formula named `cos` may call `tl.cos`."""
     names = (each.argval for each in instructions(code) if each.opname == f"{access}_GLOBAL")
     return tuple(dict.fromkeys(names))

@@ -19,8 +19,9 @@ from triton_ops._runtime.recording import Constant, mapped, untraced
 from triton_ops._tracing.calls import watched
 from triton_ops._tracing.graph import Node
 from triton_ops._tracing.numbers import Number
+from triton_ops._tracing.outside import OutsideValues
 from triton_ops._tracing.program import INCOMING, NUMBER, TENSOR, Program
-from triton_ops._tracing.python import OutsideValues, following_numbers
+from triton_ops._tracing.python import following_numbers
 from triton_ops._tracing.tracer import Tracer, UnsupportedFormulaError, Value
 
 _STATIC = (bool, int, str, type(None), torch.dtype, torch.device, FunctionType, BuiltinFunctionType)
@@ -50,9 +51,9 @@ class Call(NamedTuple):
 class Formula(Constant):
     """A function with its programs. They hold until an outside value that it reads changes."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], outside: OutsideValues | None = None) -> None:
         self.function, self.name = function, getattr(function, "__name__", "a formula")
-        self.outside = OutsideValues(function)
+        self.outside = outside or OutsideValues(f"fused {self.name}")
         self._programs: list[tuple[Any, Program]] = []
         self._lock = threading.Lock()
 
@@ -95,21 +96,17 @@ class Formula(Constant):
         return Call(template, operands, shapes, tuple(floats), tuple(wanted), device)
 
     def program_for(self, call: Call) -> Program:
-        kind = call.device.type
-        key = (
-            repr(call.template),
-            call.operands,
-            kind,
-            autocast_dtype(call.device),
-            torch.get_default_dtype(),
-        )
+        kind, autocast = call.device.type, autocast_dtype(call.device)
+        # The text tells 1 from True. It gives a function's address, which another may take later.
+        arguments = (repr(call.template), call.template, call.operands)
+        key = (arguments, kind, autocast, torch.get_default_dtype())
         with self._lock:
             for own, program in self._programs:
                 if own == key and program.serves(call.shapes, call.floats, call.wanted):
                     return program
-            program = self._traced(call._replace(floats=untraced(call.floats)), key[3])
+            with self.outside.watching(self.function, *compat.tree_leaves(call.template)):
+                program = self._traced(call._replace(floats=untraced(call.floats)), autocast)
             self._programs = [(key, program), *self._programs][:_PROGRAMS_KEPT]
-            self.outside.remember()
             return program
 
     def _traced(self, call: Call, autocast: torch.dtype | None) -> Program:

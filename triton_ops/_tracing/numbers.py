@@ -153,7 +153,7 @@ for _name in (*_BINARY, *_COMPARISONS, "neg", "pos", "abs"):
     setattr(Number, f"__{_name.strip('_')}__", _method(getattr(operator, _name)))
 for _name in _BINARY:
     setattr(Number, f"__r{_name.strip('_')}__", _method(getattr(operator, _name), reflected=True))
-for _plain in (float, int, operator.index, hash, repr, format, round, math.trunc):
+for _plain in (float, int, operator.index, hash, repr, format, round, divmod, math.trunc):
     setattr(Number, f"__{_plain.__name__}__", lambda self, *rest, f=_plain: f(self.pinned(), *rest))
 Number.__name__ = "float"
 

@@ -17,7 +17,8 @@ from triton_ops._runtime.torch_compat import without_torch_function
 from triton_ops._tracing.calls import watched
 from triton_ops._tracing.graph import Graph, Node, Source, upstream
 from triton_ops._tracing.numbers import ON_TENSORS, Number, Tape
-from triton_ops._tracing.python import OutsideValues, following_numbers
+from triton_ops._tracing.outside import OutsideValues
+from triton_ops._tracing.python import following_numbers
 from triton_ops._tracing.tracer import Tracer, Value
 from triton_ops.kernels.engines.multi_tensor.kernels import MAX_HYPERPARAMETERS
 from triton_ops.kernels.engines.multi_tensor.settings import Hyperparameter, Rule
@@ -53,7 +54,7 @@ class UsersRule:
                 "lr=1e-3)`: the weights, the gradient, each state with its first value, and then "
                 "a `*` before the hyperparameters"
             )
-        self._outside: OutsideValues | None = None
+        self._outside = OutsideValues(f"{optimizer}.rule")
         self._variants: dict[Any, list[_Variant]] = {}
         self._lock = threading.Lock()
 
@@ -61,17 +62,15 @@ class UsersRule:
         """The rule for a group's options, and the arguments of its coefficients after t."""
         numbers: list[Any] = []
         template = tuple([_marked(group[name], numbers) for name in self.hyperparameters])
-        if self._outside is None or (self._outside.readers and self._outside.changed()):
-            # The globals that a rule reads may be defined after its class.
-            self._outside, self._variants = OutsideValues(self._function), {}
+        if outside := self._outside.renewed():
+            self._variants, self._outside = {}, outside
         for variant in self._variants.get(template, ()):
             if not variant.guarded or _passes(variant.guarded, numbers):
                 break
         else:
-            with self._lock:
+            with self._lock, self._outside.watching(self._function):
                 variant = self._traced(template, numbers)
                 self._variants.setdefault(template, []).append(variant)
-                self._outside.remember()
         return variant.rule, (group.get("lr", 1.0), *[numbers[i] for i in variant.reads])
 
     def _traced(self, template: tuple[Any, ...], numbers: list[Any]) -> _Variant:

@@ -5,7 +5,6 @@ This gives the plain path and the higher derivatives from the lines that the ker
 
 from __future__ import annotations
 
-import dis
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_ops._runtime.bytecode import global_names
 from triton_ops._runtime.language import HAS_TRITON, JitFunction, is_jit, tl
 
 TorchFunction = Callable[..., Any]
@@ -69,16 +69,11 @@ def torch_has(native: TorchFunction) -> Callable[[JitFunction], JitFunction]:
     return mark
 
 
-def globals_read_by(function: Any) -> list[str]:
-    """Not `co_names`, which lists attributes too: a formula named `cos` may call `tl.cos`."""
-    return [each.argval for each in dis.get_instructions(function) if each.opname == "LOAD_GLOBAL"]
-
-
 def on_torch(formula: JitFunction) -> TorchFunction:
     """The formula as a differentiable function of PyTorch tensors."""
     source = formula.fn
     if source not in _twins:
-        names = (name for name in globals_read_by(source) if name in source.__globals__)
+        names = source.__globals__.keys() & global_names(source.__code__, "LOAD")
         scope = {name: _translated(source.__globals__[name]) for name in names}
         # No `__name__`: with one, `torch.compile` guards on that module's untranslated globals.
         scope["__builtins__"] = source.__globals__["__builtins__"]
