@@ -8,7 +8,7 @@ import torch
 
 import triton_ops
 from tests.nn.language_models import batch, tiny
-from tests.support import DEVICE, ROOT
+from tests.support import DEVICE, ROOT, launches
 from triton_ops import optim
 
 pytestmark = [
@@ -79,6 +79,16 @@ def test_hugging_face_trainer(tmp_path, accumulation, clipping):
     assert (max(held) > 1) == (accumulation > 1 and "max_grad_norm" in clipping)
 
 
+def test_hugging_face_trainer_on_the_kernels(tmp_path):
+    options = {"clipping": {"max_grad_norm": 0.1}, "max_steps": 2}
+    with triton_ops.use_backend("triton"), launches() as records:
+        *found, _ = with_trainer(tmp_path / "ours", True, **options)
+    assert {"update_kernel", "rows_kernel"} <= {each.kernel for each in records}
+    with triton_ops.use_backend("torch"):
+        *wanted, _ = with_trainer(tmp_path / "plain", False, **options)
+    torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)
+
+
 def test_hugging_face_trainer_resumes(tmp_path):
     clipping = {"max_grad_norm": 0.1, "state_dtype": torch.int8}
     wanted, *_ = with_trainer(tmp_path, True, 2, clipping)
@@ -136,7 +146,8 @@ def with_lightning(folder, driven, accumulation=1, clipping=None, epochs=2, resu
 
 @every_loop
 def test_lightning(tmp_path, accumulation, clipping):
-    *found, held = with_lightning(tmp_path, True, accumulation, clipping)
+    with triton_ops.use_backend("triton"), launches():
+        *found, held = with_lightning(tmp_path, True, accumulation, clipping)
     *wanted, _ = with_lightning(tmp_path, False, accumulation, clipping)
     torch.testing.assert_close(found, wanted)
     assert (max(held) > 1) == (accumulation > 1 and "max_grad_norm" in clipping)

@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import triton_ops
 from tests.nn.language_models import batch, tiny
@@ -129,6 +130,42 @@ def test_a_reentrant_checkpoint_or_a_plain_backward_is_right_and_warns(monkeypat
     monkeypatch.setattr(optim.StepInBackward, "backward", lambda _, loss: loss.backward())
     with pytest.warns(UserWarning, match="handle.backward"):
         torch.testing.assert_close(trained(Net(), WHOLE, driven=True), wanted)
+
+
+def selectively_checkpointed():
+    model, saved = Net(sparse=False), [torch.ops.aten.addmm.default]
+    model.middle.forward = functools.partial(
+        checkpoint,
+        model.middle.forward,
+        use_reentrant=False,
+        context_fn=lambda: create_selective_checkpoint_contexts(saved),
+    )
+    return model
+
+
+def compiled():
+    """Its backward pass is built by a plain loop, and so may overwrite what was saved."""
+    model = Net(sparse=False)
+    layer = model.middle.forward
+    model.middle.forward = torch.compile(lambda x: layer(x.sin()).sin(), backend="aot_eager")
+    return model
+
+
+@pytest.mark.parametrize("make", [selectively_checkpointed, compiled])
+def test_a_graph_that_allows_only_one_pass_is_right_and_warns(make):
+    torch._dynamo.reset()
+    wanted = trained(make(), WHOLE, driven=False)
+    with pytest.warns(UserWarning, match="saves no memory"):
+        torch.testing.assert_close(trained(make(), WHOLE, driven=True), wanted)
+
+
+def test_both_passes_draw_the_same_noise():
+    def noisy():
+        model = Net(sparse=False)
+        model.middle.weight.register_hook(lambda g: g + torch.randn_like(g))
+        return model
+
+    torch.testing.assert_close(*(trained(noisy(), WHOLE, driven=each) for each in (True, False)))
 
 
 @pytest.mark.parametrize("again", [lambda m: m(0.0), lambda m: m.unused.bias.sum()])

@@ -37,8 +37,11 @@ class Checkpoints:
         self.readers: dict[Tensor, list[weakref.ref[_Region]]] = collections.defaultdict(list)
         # Weights with one gradient from a reentrant checkpoint, and one from the graph around it.
         self.split: set[Tensor] = set()
+        # A selective checkpoint hands out what it cached only once, even if the graph is retained.
+        self.repeatable = True
 
     def reset(self) -> None:
+        self.repeatable = True
         self.readers.clear()
         self.split.clear()
 
@@ -146,5 +149,9 @@ def _reentrant_forward(forward: Any, ctx: Any, function: Any, *args: Any) -> Any
 def _non_reentrant_forward(generator: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     # PyTorch runs the forward pass at the generator's `yield`, and keeps `region` to recompute.
     region = _Region(function, reentrant=False)
+    context_fn = kwargs.get("context_fn", next(filter(callable, args), None))
+    if context_fn not in (None, torch.utils.checkpoint.noop_context_fn):
+        for watcher in _watchers.copy():
+            watcher.repeatable = False
     with region.forward_pass():
         yield from generator(region, *args, **kwargs)

@@ -158,12 +158,13 @@ class Driver:
         if self._ddp or self._accumulated or any(p.grad is not None for p in parameters):
             self._accumulated = True
             return
-        if any(map(self._calls.may_come_again, parameters)):
+        if any(map(self._calls.may_come_again, parameters)) or not self._checkpoints.repeatable:
             return
         self._start_step()
         self._measuring, tally = True, self._tally
         try:
-            self._first_pass.run(loss, backward, parameters)
+            if not self._first_pass.run(loss, backward, parameters):
+                return
             tally.tracked = True
             optimizer._update(optimizer._work(), tally, only_measure=True)
         finally:

@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from triton_ops._runtime.devices import capturing
 from triton_ops._runtime.torch_compat import fsdp_holds_gradients_back
 
 
@@ -24,10 +26,28 @@ class FirstPass:
     def fsdp_accumulates(self) -> bool:
         return any(map(fsdp_holds_gradients_back, self._sharded))
 
-    def run(self, loss: Tensor, backward: Callable[..., None], parameters: list[Tensor]) -> None:
-        if not self._sharded:
-            backward(retain_graph=True, inputs=[p for p in parameters if p.requires_grad] or None)
-            return
+    def run(self, loss: Tensor, backward: Callable[..., None], parameters: list[Tensor]) -> bool:
+        """Returns false, with the graph intact, if it turns out to allow only one pass."""
+        # Both passes must draw the same numbers, as for a hook that adds noise.
+        gpus = [loss.device] * loss.is_cuda
+        with torch.random.fork_rng(gpus, enabled=not capturing(loss.device)):
+            if self._sharded:
+                self._run_sharded(loss, backward, parameters)
+                return True
+            try:
+                backward(
+                    retain_graph=True, inputs=[p for p in parameters if p.requires_grad] or None
+                )
+            except RuntimeError as error:
+                # `torch.compile` has planned for this pass to overwrite what the graph saved.
+                if "donated buffers" in str(error):
+                    return False
+                raise
+        return True
+
+    def _run_sharded(
+        self, loss: Tensor, backward: Callable[..., None], parameters: list[Tensor]
+    ) -> None:
         # The graph's leaves are FSDP's gathered copies, which `inputs` cannot name.
         others = {*_leaves(loss), *self._shards}.difference(parameters)
         before = {leaf: leaf.grad for leaf in others}

@@ -12,7 +12,9 @@ CLIPPING = (
 NOT_MEASURED = (
     "step_in_backward saves no memory here: with max_grad_norm every gradient waits for step(), "
     "unless handle.backward(loss) has found the norm first. That cannot be done with reentrant "
-    "checkpoints, or with an FSDP2 module that is called twice; max_tensor_norm works with both"
+    "or selective checkpoints, with an FSDP2 module that is called twice, or with a compiled graph "
+    "that reuses its buffers (set torch._functorch.config.donated_buffer=False before compiling); "
+    "max_tensor_norm works with all of these"
 )
 DIFFERENTIABLE = "step_in_backward cannot be differentiable; use the plain loop"
 SECOND_GRADIENT = (
