@@ -332,7 +332,9 @@ def test_step_in_backward_with_tied_embeddings():
 
 
 @on_the_plain_path
-def test_trainer_with_accumulation_and_evaluation(tmp_path):
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_trainer_with_accumulation_and_evaluation(tmp_path, smoothing):
+    """With smoothing, `Trainer` computes the loss, and shifts the labels if it knows the model."""
     transformers = pytest.importorskip("transformers")
     rows = [{"input_ids": t, "labels": t} for i in range(4) for t in batch(i, "cpu")["input_ids"]]
     results = []
@@ -340,7 +342,7 @@ def test_trainer_with_accumulation_and_evaluation(tmp_path):
         arguments = transformers.TrainingArguments(
             tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2, max_steps=2,
             optim="sgd", learning_rate=0.1, save_strategy="no", report_to="none", disable_tqdm=True,
-            dataloader_pin_memory=False,
+            dataloader_pin_memory=False, label_smoothing_factor=smoothing,
         )  # fmt: skip
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         loss = trainer.train().training_loss

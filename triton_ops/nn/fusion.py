@@ -276,9 +276,9 @@ def _fused_class(base: Any) -> Any:
     members = {each.__name__: each for each in (__getstate__, __setstate__, __reduce_ex__)}
     for name in ("forward", *[gates.EXPERTS_GATE] * gates.has_experts_gate(base)):
         members[name] = members[f"_fused_{name}"] = _fused_method(base, name)
-    members |= {"_class_before_fuse": base}
-    members |= {"_get_name": lambda self: f"Fused{base._get_name(self)}"}
-    # The names stay, since sharding policies and the registries of transformers go by them.
+    members |= {"_class_before_fuse": base, "__repr__": lambda self: f"Fused{base.__repr__(self)}"}
+    # Every name stays, `_get_name()` too: sharding policies and the registries of transformers go
+    # by them, and by that one `Trainer` decides whether to shift the labels.
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
     fused = type(base)(base.__name__, (base,), members)
     return fused
