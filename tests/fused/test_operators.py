@@ -65,10 +65,11 @@ def results(function, tensors, dtype=None):
     return [out.detach(), *torch.autograd.grad(out, sources, g, materialize_grads=True)]
 
 
-def assert_as_accurate(function, tensors, *, ulps=8, slack=0):
+def assert_as_accurate(function, tensors, *, ulps=8, slack=0, term=None):
     """Each element is PyTorch's, or as near the float64 result as PyTorch's is, give or take.
 
     `slack` is an absolute error in units of epsilon, for a gradient that cancels in PyTorch too.
+    `term` computes a term that cancels in the value, which may then be off by one rounding of it.
     """
     with launches():
         found = results(fused(function), tensors)
@@ -87,6 +88,8 @@ def assert_as_accurate(function, tensors, *, ulps=8, slack=0):
         }
         good = torch.isclose(ours, their, **close) | torch.isclose(ours, rounded, **close)
         good |= (ours - true).abs() <= 2 * (their - true).abs().nan_to_num(0, 0, 0)
+        if term and i == 0:
+            good |= (ours - true).abs() <= info.eps * term(*tensors).abs().nan_to_num(0, 0, 0)
         if not good.all():
             where = [
                 t.expand(good.shape)[~good][:6].tolist() for t in tensors if t.shape == good.shape
@@ -210,10 +213,9 @@ LOOSER = {
         for name in ("addcmul", "gelu", "tanh", "tanhshrink", "mish", "sigmoid", "logaddexp2")
     },
     # One rounding of a term that cancels. The last bit of `exp` differs between processors.
-    **{
-        name: {"slack": 1}
-        for name in ("logaddexp", "poisson_nll_loss", "binary_cross_entropy_with_logits")
-    },
+    "logaddexp": {"term": torch.maximum},
+    "poisson_nll_loss": {"term": torch.mul},
+    "binary_cross_entropy_with_logits": {"slack": 1},
     **{name: {"slack": 8, "ulps": 128} for name in ("digamma", "lgamma")},
     # Their errors grow with the logarithm of the result.
     **{name: {"ulps": 128} for name in ("pow", "float_power")},
