@@ -1,5 +1,6 @@
 """`max_tensor_norm`, and both kinds of clipping inside the backward pass."""
 
+import ast
 import contextlib
 import copy
 import functools
@@ -14,6 +15,7 @@ from tests.nn.language_models import batch, tiny
 from tests.optim.support import both_backends, gradient, parameters
 from tests.support import DEVICE, launches, randn, tensor
 from triton_ops import optim
+from triton_ops._runtime.torch_compat import KEEP_SAVED_BUFFERS
 from triton_ops.optim import step_in_backward
 from triton_ops.perf.common.machine import Cpu
 
@@ -157,6 +159,15 @@ def test_a_graph_that_allows_only_one_pass_is_right_and_warns(make):
     wanted = trained(make(), WHOLE, driven=False)
     with pytest.warns(UserWarning, match="saves no memory"):
         torch.testing.assert_close(trained(make(), WHOLE, driven=True), wanted)
+
+
+@pytest.mark.filterwarnings("error:step_in_backward")
+def test_the_setting_that_the_warning_names_allows_two_passes(monkeypatch):
+    setting, value = KEEP_SAVED_BUFFERS.split(" = ")
+    monkeypatch.setattr(setting, ast.literal_eval(value))
+    torch._dynamo.reset()
+    wanted = trained(compiled(), WHOLE, driven=False)
+    torch.testing.assert_close(trained(compiled(), WHOLE, driven=True), wanted)
 
 
 def test_both_passes_draw_the_same_noise():

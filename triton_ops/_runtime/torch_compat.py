@@ -225,6 +225,8 @@ def keep_gpu_busy(cycles: int) -> None:
 # What the optimizers and `step_in_backward` need.
 
 graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+# For messages: the setting that lets a compiled graph's backward pass run twice.
+KEEP_SAVED_BUFFERS = "torch._functorch.config.donated_buffer = False"
 # The module and name of the function with which `clip_grad_norm_` scales the gradients.
 CLIP_WITH_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 

@@ -1,5 +1,7 @@
 """What `step_in_backward` says when it cannot give the plain loop's weights."""
 
+from triton_ops._runtime.torch_compat import KEEP_SAVED_BUFFERS
+
 SCALER = (
     "step_in_backward cannot work with a GradScaler, which finds an overflow only after the "
     "updates; train in bfloat16 with no scaler, or call remove()"
@@ -13,7 +15,7 @@ NOT_MEASURED = (
     "step_in_backward saves no memory here: with max_grad_norm every gradient waits for step(), "
     "unless handle.backward(loss) has found the norm first. That cannot be done with reentrant "
     "or selective checkpoints, with an FSDP2 module that is called twice, or with a compiled graph "
-    "that reuses its buffers (set torch._functorch.config.donated_buffer=False before compiling); "
+    f"that reuses its buffers (set {KEEP_SAVED_BUFFERS} before compiling); "
     "max_tensor_norm works with all of these"
 )
 DIFFERENTIABLE = "step_in_backward cannot be differentiable; use the plain loop"
