@@ -15,7 +15,7 @@ from triton_ops._runtime.layout import broadcast_shape
 from triton_ops._runtime.traced_float import as_float
 from triton_ops.autograd._common import losses
 from triton_ops.autograd._common.arguments import distinct
-from triton_ops.autograd._common.function import KernelFunction
+from triton_ops.autograd._common.function import KernelFunction, replay_if_recorded
 from triton_ops.autograd._common.public import public
 from triton_ops.kernels.distance_losses.ops import (
     huber_gradient_passes,
@@ -116,9 +116,14 @@ def _loss(
     x: Tensor, target: Tensor, weight: Any, mask: Any, width: float, smooth: bool, reduction: str
 ) -> Tensor:
     """Either loss, on whichever path suits. `width` is δ, or β if `smooth`."""
+    function, extras = (SmoothL1Loss, (mask,)) if smooth else (HuberLoss, (weight, mask))
+    given = (x, target, reduction, width, *extras)
+    tensors = isinstance(x, Tensor) and isinstance(target, Tensor)
+    warns = tensors and not torch.compiler.is_compiling() and x.shape != target.shape
+    if not warns and (out := replay_if_recorded(function, *given)) is not None:
+        return out
     arguments = (x, target, weight, mask, float(width), smooth, reduction)
     path = choose_path(huber_name(smooth), x, dtypes=None)
-    tensors = isinstance(x, Tensor) and isinstance(target, Tensor)
     # PyTorch's own loss is as accurate where it has no 16-bit sum and no mixture of dtypes.
     native = path != KERNELS and tensors and mask is None and weight is None
     if native and x.dtype == target.dtype and x.dtype in (torch.float32, torch.float64):
@@ -126,16 +131,14 @@ def _loss(
         if smooth:
             return F.smooth_l1_loss(x, target, reduction=reduction, beta=width)
         return F.huber_loss(x, target, reduction, width)
-    if tensors and not torch.compiler.is_compiling() and x.shape != target.shape:
+    if warns:
         warn(
             f"Using a target size ({target.shape}) that is different to the input size "
             f"({x.shape}). The two are broadcast, which is seldom what is meant."
         )
     if path == PYTORCH:
         return huber_passes(*arguments, _checked_dtype(*arguments), PYTORCH)[0]
-    if smooth:
-        return SmoothL1Loss.apply(*distinct(x, target, reduction, width, mask))
-    return HuberLoss.apply(*distinct(x, target, reduction, width, weight, mask))
+    return function.apply(*distinct(*given))
 
 
 @public()

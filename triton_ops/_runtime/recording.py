@@ -54,6 +54,12 @@ _UNREPEATABLE = {
     torch.Tag.dynamic_output_shape,
     torch.Tag.inplace_view,
 }
+# PyTorch's Python bindings take a microsecond or two less than a call through `torch.ops`.
+_BINDINGS = {
+    torch.ops.aten.mm.default: torch.mm,
+    torch.ops.aten.addmm.default: torch.addmm,
+    torch.ops.aten.addmm_.default: Tensor.addmm_,
+}
 
 
 class _Active(threading.local):
@@ -241,7 +247,7 @@ class Recorder(compat.LightDispatchMode):
                         self._variables[id(view)] = own
         else:
             self._uses_operators = True
-            self.call(func, args, kwargs, result)
+            self.call(_BINDINGS.get(func, func), args, kwargs, result)
         return result
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
