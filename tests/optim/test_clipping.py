@@ -4,6 +4,7 @@ import ast
 import contextlib
 import copy
 import functools
+import importlib
 
 import pytest
 import torch
@@ -162,12 +163,14 @@ def test_a_graph_that_allows_only_one_pass_is_right_and_warns(make):
 
 
 @pytest.mark.filterwarnings("error:step_in_backward")
-def test_the_setting_that_the_warning_names_allows_two_passes(monkeypatch):
+def test_the_setting_that_the_warning_names_allows_two_passes():
     setting, value = KEEP_SAVED_BUFFERS.split(" = ")
-    monkeypatch.setattr(setting, ast.literal_eval(value))
+    config, name = setting.rsplit(".", 1)
     torch._dynamo.reset()
-    wanted = trained(compiled(), WHOLE, driven=False)
-    torch.testing.assert_close(trained(compiled(), WHOLE, driven=True), wanted)
+    # `monkeypatch` would delete the setting afterwards on torch 2.11 and 2.12.
+    with importlib.import_module(config).patch(name, ast.literal_eval(value)):
+        wanted = trained(compiled(), WHOLE, driven=False)
+        torch.testing.assert_close(trained(compiled(), WHOLE, driven=True), wanted)
 
 
 def test_both_passes_draw_the_same_noise():
