@@ -44,6 +44,14 @@ def test_huber_with_weights_and_a_broadcast_target(reduction, either_path):
 
 
 @pytest.mark.parametrize("name", ["huber_loss", "smooth_l1_loss"])
+def test_a_broadcast_target_warns_on_replayed_calls_too(name, either_path):
+    x, target = randn(9, 1, grad=True), randn(9)
+    for _ in range(3):
+        with pytest.warns(UserWarning, match="Using a target size"):
+            getattr(triton_ops, name)(x, target)
+
+
+@pytest.mark.parametrize("name", ["huber_loss", "smooth_l1_loss"])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_a_masked_element_adds_nothing_even_if_nan(name, reduction, either_path):
     def reference(x, target):
